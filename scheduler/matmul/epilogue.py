@@ -14,6 +14,7 @@ from tilefuse.fusion.parallel import ParallelType as P
 from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
 from tilefuse.fusion.tensor import TensorView
 from tilefuse.scheduler.matmul.config import INPUT_STAGES, WARP_ROWS, Config
+from tilefuse.scheduler.matmul.frame import Frame
 from tilefuse.scheduler.matmul.reductions import join_pieces, schedule_reductions
 from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
 from tilefuse.scheduler.matmul.side_inputs import SideInput, cache, prefetch, side_inputs
@@ -85,7 +86,7 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
     for step in passes:
         own = part(step.readers)
         found = [reader for op in own.ops for reader in readers[op]]
-        if len({frozenset(reader.extents) for reader in found}) == 1:
+        if found and _index_alike(found, roles.frame):
             is_at_hand = config.prefetches_inputs and side.merges is not None
             is_by_rows = is_at_hand and tiles.blocks_of_rows in found[0].loop
             cache(own, found[0], tiles.blocks_of_rows if is_by_rows else step.piece, step.registers[-1])
@@ -93,6 +94,13 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
     for reduction in roles.reductions:  # of which each thread needs a few values
         if (own := part([reduction])).ops and (not side.tv.axes or side.tv.axes[columns].is_broadcast):
             cache(own, reduction, reduction.loop[reduction.depth - 1], None)
+
+
+def _index_alike(readers: list[TensorView], frame: Frame) -> bool:
+    """A reader that merges axes of the accumulator, as a flat one does, spells its indices another way."""
+    if not any(found is None or found.splits for found in map(frame.reshaping, readers)):
+        return True
+    return len({frozenset(frame.element(reader)) for reader in readers}) == 1
 
 
 def _by_pieces(tv: TensorView, tiles: Tiles, config: Config) -> tuple[IterDomain, ...]:

@@ -106,6 +106,38 @@ def test_the_producer_prefetches_matrices(device, name, schedule):
         assert_close(one, wanted)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_outputs_of_different_shapes_share_the_loads_of_a_bias(device, arch):
+    def function(x, w, bias):
+        y = x.reshape(-1, x.shape[-1]) @ w.T + bias
+        return y, ops.relu(y).reshape(x.shape[0], x.shape[1], -1)
+
+    x, w, bias = integers((3, 37, 16)), integers((72, 16)), integers((72,))
+    program = tilefuse.jit(function).compile(x, w, bias, device=device, arch=arch)
+    (kernel,) = program.kernels
+    assert kernel.cuda_code.count(" bias[") + kernel.cuda_code.count("&bias[") == 1
+    y, z = program(x, w, bias)
+    expected = wide(x) @ wide(w).T + wide(bias)
+    assert_exact(y, expected.reshape(-1, 72))
+    assert_exact(z, np.maximum(expected, 0))
+
+
+@pytest.mark.parametrize(
+    "regrouped",
+    [lambda y: y.reshape(-1), lambda y: y.transpose(0, 1).reshape(-1, y.shape[2])],
+    ids=["flat", "rows_swapped"],
+)
+def test_an_output_may_merge_axes_that_the_product_keeps_apart(device, regrouped):
+    def function(x, w, column):
+        y = x @ w.T + column
+        return regrouped(y), (y * 2).reshape(-1, y.shape[2])
+
+    inputs = integers((2, 24, 16)), integers((96, 16)), integers((2, 24, 1))
+    program = tilefuse.jit(function).compile(*inputs, device=device)
+    for one, wanted in zip(program(*inputs), program.reference(*inputs), strict=True):
+        assert_exact(one, wanted)
+
+
 def test_a_prefetched_matrix_may_be_the_output(device):
     a, b, c = integers((M, K)), integers((K, N)), integers((M, N))
     expected = wide(c) + wide(a) @ wide(b)
