@@ -88,7 +88,10 @@ def test_family(function, device):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         got, expected = with_gradients(fast, *inputs), with_gradients(function, *inputs)
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
-    assert not left(report)
+    # A number that is assigned through a mask becomes a tensor on the host.
+    assert left(report).keys() <= (
+        {"lift_fresh_copy", "zeros"} if (function, device) == (parts, "cuda") else set()
+    )
 
 
 def test_narrow_and_grouped_products(device):

@@ -32,7 +32,8 @@ def _interpolate(
         copies = input.view([n for length, _ in pairs for n in (length, 1)])
         copies = copies.expand([n for pair in pairs for n in pair])
         repeated = copies.reshape([length * factor for length, factor in pairs])
-        return repeated.to(traced.dtype, memory_format=suggest_memory_format(traced), copy=True)
+        # The order is eager mode's. On a card, tracing has another for fewer than four channels.
+        return repeated.to(traced.dtype, memory_format=suggest_memory_format(input), copy=True)
     if not all(isinstance(length, int) and length for length in (*input.shape, *traced.shape)):
         return traced  # PyTorch's own kernels cannot be traced with sizes that are symbolic or zero
     with no_python_dispatcher():
