@@ -308,6 +308,8 @@ def apply(function: str, args: Sequence[str], dtype: DataType) -> str:
     match function:
         case "neg":
             return f"(- {args[0]})"
+        case "unfused_sub":
+            return f"__{suffix or 'd'}sub_rn({listed})"
         case "trunc_divide":
             return f"trunc{suffix}({args[0]} / {args[1]})"
         case "sigmoid":

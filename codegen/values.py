@@ -209,6 +209,8 @@ class ValueWriter:
                     return converted(args[0], tv.dtype)
                 if function == "convert":
                     return args[0] if args[0].dtype is tv.dtype else converted(args[0], compute)
+                if function == "sub" and compute.kind is Kind.Float and _may_cancel_a_product(operands):
+                    function = "unfused_sub"
                 return self._bind(tv, Apply(function, tuple(map(widened, args)), compute))
         raise AssertionError(f"{tv.name} has no elementwise definition")
 
@@ -234,6 +236,21 @@ def _is_exact_in(source: DataType, target: DataType) -> bool:
     return (
         source in (DataType.Int8, DataType.UInt8) and target.compute is DataType.Float and target.bits >= 16
     )
+
+
+def _may_cancel_a_product(terms: Sequence[TensorView]) -> bool:
+    """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
+    if any(isinstance(tv.definition, Constant) for tv in terms):
+        return False
+    pending, seen = list(terms), set(terms)
+    while pending:
+        match (tv := pending.pop()).definition:
+            case Pointwise("mul"):
+                return True
+            case View() | CopyOp() | Pointwise("cast" | "convert" | "neg" | "abs" | "where"):
+                pending += set(tv.operands) - seen
+                seen.update(tv.operands)
+    return False
 
 
 def _is_0_or_4(lift: Value) -> bool:

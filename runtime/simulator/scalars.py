@@ -113,6 +113,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "add": np.add,
     "sub": np.subtract,
+    "unfused_sub": np.subtract,
     "mul": np.multiply,
     "pow": _pow,
     "maximum": np.maximum,
