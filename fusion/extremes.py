@@ -1,6 +1,7 @@
 """Finds the values that must be rounded together with their maximum or minimum.
 
 Programs rely on `x - amax(x)` never being positive. That holds if both are rounded to 16 bits, or neither.
+A `logsumexp` counts as a maximum: it is one, to within rounding, wherever one element stands out.
 """
 
 from __future__ import annotations
@@ -21,6 +22,22 @@ def is_narrow(tv: TensorView) -> bool:
     return tv.dtype is not tv.dtype.compute
 
 
+def _applies(tv: TensorView, function: str) -> bool:
+    op = beneath_views(tv).definition
+    return isinstance(op, Pointwise) and op.function == function
+
+
+def _shifts_of_log_sum(tv: TensorView) -> list[TensorView]:
+    """If the tensor is `log(total) + shift`: the values that the shift may be."""
+    while _applies(tv, "convert"):
+        tv = beneath_views(tv).operands[0]
+    terms = beneath_views(tv).operands if _applies(tv, "add") else ()
+    shifts = [term for term in terms if not _applies(term, "log")]
+    if len(shifts) != 1:
+        return []
+    return list(beneath_views(shifts[0]).operands[1:]) if _applies(shifts[0], "where") else shifts
+
+
 def _commutes_with_rounding(tv: TensorView) -> bool:
     if not isinstance(op := tv.definition, Pointwise):
         return isinstance(op, View) or is_extreme(tv)
@@ -35,17 +52,18 @@ def _is_unrounded(tv: TensorView) -> bool:
     return is_computed and is_narrow(tv) and tv.dtype.bits == 16
 
 
-def contenders(rounded: Iterable[TensorView]) -> list[TensorView]:
+def contenders(kept: Iterable[TensorView]) -> list[TensorView]:
     """The unrounded 16-bit values of which these are extremes."""
     found: dict[TensorView, None] = {}
-    pending = [(tv, False) for tv in rounded if is_narrow(tv)]
+    pending = [(tv, False) for tv in kept]
     seen = set(pending)
     while pending:
         tv, is_reduced = pending.pop()
-        if _commutes_with_rounding(tv):
-            below = [(operand, is_reduced or is_extreme(tv)) for operand in tv.operands]
-            pending += [each for each in below if each not in seen]
-            seen.update(below)
-        elif is_reduced and _is_unrounded(tv):
+        operands = tv.operands if _commutes_with_rounding(tv) else ()
+        if is_reduced and not operands and _is_unrounded(tv):
             found[tv] = None
+            continue
+        below = [(x, is_reduced or is_extreme(tv)) for x in operands or _shifts_of_log_sum(tv)]
+        pending += [each for each in below if each not in seen]
+        seen.update(below)
     return list(found)

@@ -15,6 +15,7 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import grouped, pools
 from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, summed, wide, with_axes
 from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.exprs import beneath_views
 from tilefuse.fusion.index import ZERO
 from tilefuse.fusion.ops import build, reductions, sweeps
 from tilefuse.fusion.ops.activations import GELU_CUBIC, GELU_LINEAR
@@ -120,6 +121,8 @@ def _log_softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype
 @rule("logsumexp")
 def _logsumexp(g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, keepdim: bool) -> Shares:
     dims = reductions.reduced_axes(x, dim)
+    if y.dtype is not y.dtype.compute:  # rounded, it would scale a whole row of the gradient
+        (y,) = beneath_views(y).operands
     yield x, lambda: with_axes(g, x.ndim, dims) * _exp(wide(x) - with_axes(y, x.ndim, dims))
 
 

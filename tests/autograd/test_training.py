@@ -63,6 +63,29 @@ def test_an_extreme_of_values_that_were_never_rounded(device):
     assert_close(gradient.float().sum(), torch.tensor(4 * (1.37 + 128)), 1e-2)
 
 
+@pytest.mark.parametrize("fuse", ["auto", "never"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, labels: ops.logsumexp(z, 1).sum(),
+        lambda z, labels: ops.cross_entropy(z, labels, reduction="sum"),
+    ],
+    ids=["logsumexp", "cross_entropy"],
+)
+def test_sharp_probabilities_add_up_to_one(loss, fuse, device):
+    """The learned scale has the backward pass compute the logits again."""
+
+    def function(x, w, scale, shift, labels):
+        return loss((x @ w.T) * scale + shift, labels)
+
+    x, w = (leaf(n, 16, dtype=BF16, device=device) for n in (32, 24))
+    scale = placed(torch.tensor(17.0, dtype=BF16), device).requires_grad_()
+    shift = placed(torch.zeros(32, 1, dtype=BF16), device).requires_grad_()
+    labels = placed(integers(24, 32), device)
+    tilefuse.jit(function, device=device, fuse=fuse)(x, w, scale, shift, labels).backward()
+    assert (shift.grad.float() - shift.grad.float().mean().round()).abs().max() < 0.01
+
+
 def head(o, x, w, b, labels):
     return o.cross_entropy(
         o.linear(x, w, b)[:, :-1].float().flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.1

@@ -60,3 +60,23 @@ def test_an_overflow_is_seen_before_it_is_stored(device):
     y, is_infinite, is_finite = tilefuse.jit(function, device=device)(np.array([100, 1, -100], np.float16))
     assert y.tolist() == [np.inf, 1000, -np.inf]
     assert is_infinite.tolist() == (~is_finite).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("shape, dim", [((2, 9001), 1), ((2, 150, 64), 1)])
+def test_a_product_minus_its_maximum_is_not_contracted(shape, dim, device):
+    """A masked row is uniform. The simulator never contracts, so there it is the PTX that tells."""
+    x = np.full(shape, -1e12, np.float32)
+    program = tilefuse.jit(lambda x: ops.softmax(x * 0.3, dim), device=device).compile(x)
+    assert "sub.rn.f32" in program.kernels[0].ptx
+    np.testing.assert_allclose(program(x), 1 / shape[dim], rtol=1e-5)
+
+
+def test_a_rounded_logsumexp_has_its_elements_rounded(device):
+    def function(x):
+        z = x * 3e4
+        return z - ops.logsumexp(z, (0, 1))
+
+    x = normal(300, 300)
+    program = tilefuse.jit(function, device=device).compile(x)
+    assert len(program.kernels) > 1
+    assert program(x).max() == 0

@@ -16,7 +16,7 @@ from tilefuse.backend.values import ROUNDED, tensors_of
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
-_EXTREMES = {aten.amax, aten.amin, aten.max, aten.min}
+_EXTREMES = {aten.amax, aten.amin, aten.max, aten.min, aten.logsumexp}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution}  # never computed twice
 _EXACT = {aten.abs, aten.neg, aten._to_copy, prims.convert_element_type}
 
