@@ -132,7 +132,8 @@ def _read_scalar(value: Scalar, key: list[Any], slots: list[Any]) -> None:
 
 
 def _read_constant(value: Any, key: list[Any], slots: list[Any]) -> None:
-    key.append((type(value), value))  # 1, True and 1.0 are equal, but they promote differently
+    # 1, True and 1.0 are equal, but they promote differently. A module's `eval()` changes what it computes.
+    key.append((type(value), value, getattr(value, "training", None) is True))
 
 
 def _read_container(value: Any, key: list[Any], slots: list[Any]) -> None:

@@ -85,6 +85,19 @@ def test_a_jitted_function_inlines_into_another_and_serves_as_a_method():
     assert_array_equal(Shifted(4).apply(X), 2 * X + 4)
 
 
+def test_a_module_is_traced_for_each_mode():
+    class Module:
+        training = True
+
+        @tilefuse.jit(device="sim")
+        def forward(self, x):
+            return x * (2 if self.training else 3)
+
+    module = Module()
+    for module.training in (True, False, True):
+        assert_array_equal(module.forward(X), X * (2 if module.training else 3))
+
+
 @pytest.mark.parametrize("name", ["float", "größe", "a*/b", "<lambda>", "1st"])
 def test_names_stay_inside_identifiers(device, name):
     def function(**named):
