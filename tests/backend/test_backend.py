@@ -1,5 +1,6 @@
 """What `torch.compile` gets from the backend, whatever the model."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -158,6 +159,15 @@ def test_a_maximum_in_16_bits_equals_one_of_its_elements(is_training, device, ra
         close(fast(x), function(x))
 
 
+def test_the_gradient_of_a_sharp_logsumexp_is_eager_modes(device, randn):
+    def function(x, scale):
+        return (x * scale).logsumexp(1)
+
+    x, scale = randn(16, 8).bfloat16(), (randn(1) + 100).bfloat16()
+    got, wanted = (with_gradients(f, x, scale) for f in (compiled(function, device)[0], function))
+    close(got[:2], wanted[:2], atol=0.05, rtol=0.02)
+
+
 def test_comparisons_see_the_values_of_eager_mode(device, randn):
     def function(x):
         y = x * 1000
@@ -234,6 +244,20 @@ def test_interpolation_is_not_traced_as_gathers(device, randn):
     fast, report = compiled(lambda x: F.interpolate(x, scale_factor=2), device, dynamic=True)
     close(fast(x), F.interpolate(x, scale_factor=2))
     assert not left(report)
+
+
+def test_a_size_that_pytorch_needs_does_not_end_a_region(device, randn):
+    def block():
+        return torch.nn.Conv2d(4, 4, 2, 2), torch.nn.BatchNorm2d(4), torch.nn.ReLU()
+
+    model = torch.nn.Sequential(*block(), *block()).to(place(device))
+    eager = copy.deepcopy(model)
+    fast, report = compiled(model, device, dynamic=True)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for x in (randn(3, 4, 9, 9), randn(5, 4, 13, 13)):
+            close(fast(x), eager(x))
+    close(model.state_dict(), eager.state_dict())
+    assert [len(graph.regions) for graph in report.graphs] == [1]
 
 
 def test_one_graph_serves_every_batch_and_length(device, randn):

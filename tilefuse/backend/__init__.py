@@ -18,6 +18,7 @@ from tilefuse.backend.partition import partitioned
 from tilefuse.backend.region import without_collections
 from tilefuse.backend.report import GraphReport, Report
 from tilefuse.backend.saving import separate
+from tilefuse.backend.sizes import detach_sizes
 from tilefuse.backend.ties import keep_ties
 from tilefuse.fusion.errors import InputError
 from tilefuse.options import NAMES, Options
@@ -86,6 +87,7 @@ def _lower(
     if kind == "inference":
         keep_ties(module, is_training=False)
         assign_in_place(module)
+    detach_sizes(module, support.device_type(options))
     outer = partitioned(module, options, report.graphs[-1])
     outer.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     outer.recompile()
