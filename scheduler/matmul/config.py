@@ -62,6 +62,7 @@ class Problem:
     reductions: tuple[Fold, ...] = ()
     whole: Side | None = None  # the side that a cluster holds from end to end
     length: int = 0  # of that side
+    rereads: bool = False  # whether several passes over those rows load one matrix, each element by itself
     prologue: Side | None = None  # whose operands are computed in registers
     prologue_ops: int = 0  # for each element of that side's tile
     prologue_loads: tuple[Load, ...] = ()

@@ -26,6 +26,7 @@ OVERHANG_MICROSECONDS = 0.0022
 FITTED_L2_BYTES = 60 << 20  # the constants come from an H200
 DIRECT_LOAD_SLOWDOWN = 3.5  # of an epilogue's own loads against its stores, for each byte, on an H200
 SPILL_SLOWDOWN = 1.2  # seen on an H200, with an epilogue beside 192 accumulators
+REREAD_SLOWDOWN = 1.5  # three gradients of a layer norm took 1.4 to 1.7 times their estimates, on an H100
 MMA_SYNC_SLOWDOWN = 1.7  # against wgmma, on one SM of an H200
 FOLD_SLOWDOWNS = {1: 1.7, 2: 1.12}  # on an H200, by the warpgroups that take turns to multiply and to fold
 COLUMN_SCALES_SLOWDOWN = 1.4  # of a fold that loads a scale for each column
@@ -214,6 +215,7 @@ class Model:
         waits = c.coupling * c.l2 * (a_mib * (self.cm > 1) + b_mib * (self.cn > 1)) / np.sqrt(work.visits)
         limit = c.slowest(self._busiest_block(e, work, c) + waits, *self._card(e, work, a_mib + b_mib, c))
         start = c.start + c.cluster_start * (self.cluster > 1) + c.stream_start * self.streams
+        limit = limit * REREAD_SLOWDOWN**self.problem.rereads
         return (
             start
             + limit * self.lockstep * SPILL_SLOWDOWN ** (self.spills * (1 + bool(self.problem.reductions)))

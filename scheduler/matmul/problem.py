@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from tilefuse.fusion import algebra
@@ -10,6 +11,7 @@ from tilefuse.fusion.functions import CONVERSIONS, FLOAT_ONLY
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.index import Expr
 from tilefuse.fusion.products import FastMmaOp
+from tilefuse.fusion.tensor import TensorView
 from tilefuse.scheduler.matmul.config import Fold, Load, Problem
 from tilefuse.scheduler.matmul.flattening import flattened
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
@@ -54,6 +56,7 @@ def problem_of(roles: Roles) -> Problem:
         reductions=_folds(roles),
         whole=roles.whole,
         length=length,
+        rereads=roles.whole is not None and _rereads_a_matrix(roles),
     )
 
 
@@ -98,22 +101,35 @@ def row_length(segment: Fusion) -> tuple[Expr, int] | None:
     return roles.sides[roles.whole].extent, LONGEST_ROW
 
 
-def _pass_ops(roles: Roles) -> int:
-    """For each element of an epilogue with reductions. What is not held, each of its passes computes."""
+def _passes(roles: Roles) -> list[tuple[bool, list[TensorView]]]:
+    """For each pass of an epilogue with reductions: whether it reduces, and its ops for each element."""
     held = {*roles.held, *roles.mmas, *roles.reductions}
-    passes = [[tv] for tv in held if tv not in roles.mmas] + [[output.tv for output in roles.outputs]]
-    count, seen = 0, set()
-    for roots in passes:
-        steps = cone(roots, lambda tv: is_load(tv) or (tv in held and not any(tv is root for root in roots)))  # noqa: B023
-        for tv in steps:
-            op, is_own = tv.definition, tv not in held or any(tv is root for root in roots)
-            if isinstance(op, Pointwise) and is_own and tv.extents == roles.mma.extents:
-                count += (
-                    SLOW_FUNCTION_OPS // 2 if op.function in FLOAT_ONLY else op.function not in CONVERSIONS
-                )
-                is_alone = tv in seen or any(root.reduction_axes for root in roots)
-                columns = roles.mma.axes.index(roles.sides[1])
-                loads = sum(is_load(x) and bool(x.axes) and x.extents[columns] != 1 for x in tv.operands)
-                count += loads * (UNCACHED_LOAD_OPS if is_alone else 1)
-                seen.add(tv)
+
+    def of(roots: list[TensorView]) -> tuple[bool, list[TensorView]]:
+        given = held.difference(roots)
+        steps = (tv for tv in cone(roots, lambda tv: is_load(tv) or tv in given) if tv not in given)
+        ops = [tv for tv in steps if isinstance(tv.definition, Pointwise) and tv.extents == roles.mma.extents]
+        return any(root.reduction_axes for root in roots), ops
+
+    return [*(of([tv]) for tv in held if tv not in roles.mmas), of([output.tv for output in roles.outputs])]
+
+
+def _pass_ops(roles: Roles) -> int:
+    """For each element. What is not held, each pass computes."""
+    count, seen, columns = 0, set(), roles.mma.axes.index(roles.sides[1])
+    for reduces, ops in _passes(roles):
+        for tv in ops:
+            op = tv.definition
+            assert isinstance(op, Pointwise)
+            count += SLOW_FUNCTION_OPS // 2 if op.function in FLOAT_ONLY else op.function not in CONVERSIONS
+            loads = sum(is_load(x) and bool(x.axes) and x.extents[columns] != 1 for x in tv.operands)
+            count += loads * (UNCACHED_LOAD_OPS if reduces or tv in seen else 1)
+            seen.add(tv)
     return count
+
+
+def _rereads_a_matrix(roles: Roles) -> bool:
+    loads = Counter(
+        x for _, ops in _passes(roles) for x in {x for tv in ops for x in tv.operands if is_load(x)}
+    )
+    return any(passes > 1 and x.extents == roles.mma.extents for x, passes in loads.items())

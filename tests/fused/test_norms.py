@@ -100,3 +100,17 @@ def rounded(got, expected):
 def test_a_transformer_s_norm_compiles_cleanly(arch):
     given = [np.empty(shape, BF16) for shape in [(16384, 768), (768, 768), (768,), (16384, 768)]]
     assert_compiles_cleanly(*compiled(residual_layer_norm, *given, arch=arch, fuse="always").kernels)
+
+
+def test_a_norm_s_gradient_is_cut_from_a_large_product():
+    """Each of its passes would load the norm's input again."""
+
+    def function(g, w, residual, x, mean, scale, gain):
+        d = g @ w + residual
+        unit, scaled = (x - mean) * scale, d * gain
+        dx = scale * (scaled - scaled.mean(1, True) - unit * (scaled * unit).mean(1, True))
+        return dx, (d * unit).sum(0), d.sum(0), dx.sum(0)
+
+    m, n = 8192, 768
+    given = [np.empty(shape, BF16) for shape in [(m, n), (n, n), (m, n), (m, n), (m, 1), (m, 1), (n,)]]
+    assert "the cost model expects separate kernels to be faster" in compiled(function, *given).explain()
