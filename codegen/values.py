@@ -32,6 +32,7 @@ from tilefuse.fusion.exprs import (
     Number,
     Pointwise,
     View,
+    ancestors,
     broadcast_index,
 )
 from tilefuse.fusion.index import FALSE, TRUE, Expr, Var
@@ -242,15 +243,15 @@ def _may_cancel_a_product(terms: Sequence[TensorView]) -> bool:
     """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
     if any(isinstance(tv.definition, Constant) for tv in terms):
         return False
-    pending, seen = list(terms), set(terms)
-    while pending:
-        match (tv := pending.pop()).definition:
-            case Pointwise("mul"):
-                return True
-            case View() | CopyOp() | Pointwise("cast" | "convert" | "neg" | "abs" | "where"):
-                pending += set(tv.operands) - seen
-                seen.update(tv.operands)
-    return False
+    sources = (tv.definition for tv in ancestors(terms, _passed_through))
+    return any(isinstance(op, Pointwise) and op.function == "mul" for op in sources)
+
+
+def _passed_through(tv: TensorView) -> Sequence[TensorView]:
+    match tv.definition:
+        case View() | CopyOp() | Pointwise("cast" | "convert" | "neg" | "abs" | "where"):
+            return tv.operands
+    return ()
 
 
 def _is_0_or_4(lift: Value) -> bool:

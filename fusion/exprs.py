@@ -6,7 +6,7 @@ an axis of size 1 broadcasts. Any other change of shape is a `View`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -202,6 +202,18 @@ def rebuild(op: Op, operands: Sequence[TensorView], resize: Callable[[Expr], Exp
     if resize is not None and isinstance(op, View):
         op = replace(op, index=op.index.with_sizes(resize), valid=op.valid and op.valid.with_sizes(resize))
     return replace(op, operands=tuple(operands))  # type: ignore[arg-type]
+
+
+def ancestors(
+    roots: Iterable[TensorView], operands: Callable[[TensorView], Iterable[TensorView]]
+) -> set[TensorView]:
+    """The roots too."""
+    found, stack = set(), list(roots)
+    while stack:
+        if (tv := stack.pop()) not in found:
+            found.add(tv)
+            stack += operands(tv)
+    return found
 
 
 def beneath_views(tv: TensorView) -> TensorView:

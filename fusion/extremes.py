@@ -59,11 +59,12 @@ def contenders(kept: Iterable[TensorView]) -> list[TensorView]:
     seen = set(pending)
     while pending:
         tv, is_reduced = pending.pop()
-        operands = tv.operands if _commutes_with_rounding(tv) else ()
-        if is_reduced and not operands and _is_unrounded(tv):
-            found[tv] = None
-            continue
-        below = [(x, is_reduced or is_extreme(tv)) for x in operands or _shifts_of_log_sum(tv)]
+        if _commutes_with_rounding(tv):
+            below = [(operand, is_reduced or is_extreme(tv)) for operand in tv.operands]
+        elif is_reduced and _is_unrounded(tv):
+            found[tv], below = None, []
+        else:
+            below = [(shift, is_reduced) for shift in _shifts_of_log_sum(tv)]
         pending += [each for each in below if each not in seen]
         seen.update(below)
     return list(found)

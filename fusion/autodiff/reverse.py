@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import networkx as nx
 
@@ -13,6 +13,7 @@ from tilefuse.fusion.autodiff import primitives
 from tilefuse.fusion.autodiff.composites import DETACHED, RULES
 from tilefuse.fusion.autodiff.cotangents import Shares, conjugate, fitted
 from tilefuse.fusion.dtypes import Kind
+from tilefuse.fusion.exprs import ancestors
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OPS, OpCall, Origin, Tape, running
@@ -21,18 +22,6 @@ from tilefuse.fusion.tensor import TensorView
 
 def is_inexact(tv: TensorView) -> bool:
     return tv.dtype.kind in (Kind.Float, Kind.Complex)
-
-
-def ancestors(
-    roots: Iterable[TensorView], operands: Callable[[TensorView], Iterable[TensorView]]
-) -> set[TensorView]:
-    """The roots too."""
-    found, stack = set(), list(roots)
-    while stack:
-        if (tv := stack.pop()) not in found:
-            found.add(tv)
-            stack += operands(tv)
-    return found
 
 
 def reached(result: TensorView, tape: Tape) -> set[TensorView]:

@@ -8,8 +8,7 @@ from typing import Any
 import networkx as nx
 
 from tilefuse.fusion import algebra
-from tilefuse.fusion.autodiff.reverse import ancestors
-from tilefuse.fusion.exprs import MmaOp, View, beneath_views
+from tilefuse.fusion.exprs import MmaOp, View, ancestors, beneath_views
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.tensor import TensorView
 

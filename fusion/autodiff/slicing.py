@@ -11,9 +11,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilefuse.fusion import algebra, ops
-from tilefuse.fusion.autodiff.reverse import ancestors
 from tilefuse.fusion.autodiff.saving import volume
-from tilefuse.fusion.exprs import IndexMap, Iota, Pointwise, Reduction, View, beneath_views, rebuild
+from tilefuse.fusion.exprs import (
+    IndexMap,
+    Iota,
+    Pointwise,
+    Reduction,
+    View,
+    ancestors,
+    beneath_views,
+    rebuild,
+)
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.index import Expr
 from tilefuse.fusion.ops import build

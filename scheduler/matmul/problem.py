@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.exprs import Pointwise, Reduction, has_role
@@ -36,7 +37,8 @@ def problem_of(roles: Roles) -> Problem:
         if tv not in before and algebra.multiply(*tv.extents) == volume
     )
     count = sum(isinstance(op, Pointwise) and op.function not in CONVERSIONS for op in ops)
-    count = _pass_ops(roles) if roles.reductions else count
+    passes = _passes(roles) if roles.reductions else []
+    count = _pass_ops(passes, roles) if passes else count
     matrices = [side for side in side_inputs(roles) if algebra.multiply(*side.tv.extents) == volume]
     read = sum(side.tv.dtype.bytes for side in matrices)
     tiled = sum(side.tv.dtype.bytes for side in matrices if side.merges is not None)
@@ -56,7 +58,7 @@ def problem_of(roles: Roles) -> Problem:
         reductions=_folds(roles),
         whole=roles.whole,
         length=length,
-        rereads=roles.whole is not None and _rereads_a_matrix(roles),
+        rereads=roles.whole is not None and _rereads_a_matrix(passes, roles),
     )
 
 
@@ -101,23 +103,29 @@ def row_length(segment: Fusion) -> tuple[Expr, int] | None:
     return roles.sides[roles.whole].extent, LONGEST_ROW
 
 
-def _passes(roles: Roles) -> list[tuple[bool, list[TensorView]]]:
-    """For each pass of an epilogue with reductions: whether it reduces, and its ops for each element."""
+class _Pass(NamedTuple):
+    """One walk over the accumulator, in an epilogue with reductions."""
+
+    reduces: bool
+    ops: list[TensorView]  # for each element
+
+
+def _passes(roles: Roles) -> list[_Pass]:
     held = {*roles.held, *roles.mmas, *roles.reductions}
 
-    def of(roots: list[TensorView]) -> tuple[bool, list[TensorView]]:
+    def of(roots: list[TensorView]) -> _Pass:
         given = held.difference(roots)
         steps = (tv for tv in cone(roots, lambda tv: is_load(tv) or tv in given) if tv not in given)
         ops = [tv for tv in steps if isinstance(tv.definition, Pointwise) and tv.extents == roles.mma.extents]
-        return any(root.reduction_axes for root in roots), ops
+        return _Pass(any(root.reduction_axes for root in roots), ops)
 
     return [*(of([tv]) for tv in held if tv not in roles.mmas), of([output.tv for output in roles.outputs])]
 
 
-def _pass_ops(roles: Roles) -> int:
+def _pass_ops(passes: list[_Pass], roles: Roles) -> int:
     """For each element. What is not held, each pass computes."""
     count, seen, columns = 0, set(), roles.mma.axes.index(roles.sides[1])
-    for reduces, ops in _passes(roles):
+    for reduces, ops in passes:
         for tv in ops:
             op = tv.definition
             assert isinstance(op, Pointwise)
@@ -128,8 +136,6 @@ def _pass_ops(roles: Roles) -> int:
     return count
 
 
-def _rereads_a_matrix(roles: Roles) -> bool:
-    loads = Counter(
-        x for _, ops in _passes(roles) for x in {x for tv in ops for x in tv.operands if is_load(x)}
-    )
-    return any(passes > 1 and x.extents == roles.mma.extents for x, passes in loads.items())
+def _rereads_a_matrix(passes: list[_Pass], roles: Roles) -> bool:
+    reads = Counter(x for each in passes for x in {x for tv in each.ops for x in tv.operands})
+    return any(count > 1 and is_load(x) and x.extents == roles.mma.extents for x, count in reads.items())

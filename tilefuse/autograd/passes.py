@@ -11,12 +11,12 @@ from tilefuse.arguments import Argument, Scalar, TensorSpec, describe
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion import algebra, ops
-from tilefuse.fusion.autodiff.reverse import ancestors, gradients, reached
+from tilefuse.fusion.autodiff.reverse import gradients, reached
 from tilefuse.fusion.autodiff.saving import saved_tensors
 from tilefuse.fusion.autodiff.slicing import slice_logits
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.exprs import Constant, rebuild
+from tilefuse.fusion.exprs import Constant, ancestors, rebuild
 from tilefuse.fusion.extremes import contenders
 from tilefuse.fusion.index import Expr, Var
 from tilefuse.fusion.ops.context import OpCall, current_fusion, running, taping

@@ -76,7 +76,7 @@ def _batch_norm_for_inference(
 ) -> Any:
     """One multiply-add for each element, which a convolution applies to its accumulator."""
     scale = ops.rsqrt(variance + eps) if weight is None else ops.rsqrt(variance + eps) * weight
-    shift = -mean * scale if bias is None else -mean * scale + bias
+    shift = -mean * scale if bias is None else -mean * scale + bias  # a subtraction is not contracted
     per_channel = [d != 1 for d in range(x.ndim)]
     return x * ops.broadcast(scale, per_channel) + ops.broadcast(shift, per_channel), None, None
 
