@@ -65,14 +65,14 @@ def test_an_extreme_of_values_that_were_never_rounded(device):
 
 @pytest.mark.parametrize("fuse", ["auto", "never"])
 @pytest.mark.parametrize(
-    "loss",
+    "loss, row_sum",
     [
-        lambda z, labels: ops.logsumexp(z, 1).sum(),
-        lambda z, labels: ops.cross_entropy(z, labels, reduction="sum"),
+        (lambda z, labels: ops.logsumexp(z, 1).sum(), 1),
+        (lambda z, labels: ops.cross_entropy(z, labels, reduction="sum"), 0),
     ],
     ids=["logsumexp", "cross_entropy"],
 )
-def test_sharp_probabilities_add_up_to_one(loss, fuse, device):
+def test_sharp_probabilities_add_up_to_one(loss, row_sum, fuse, device):
     """The learned scale has the backward pass compute the logits again."""
 
     def function(x, w, scale, shift, labels):
@@ -83,7 +83,7 @@ def test_sharp_probabilities_add_up_to_one(loss, fuse, device):
     shift = placed(torch.zeros(32, 1, dtype=BF16), device).requires_grad_()
     labels = placed(integers(24, 32), device)
     tilefuse.jit(function, device=device, fuse=fuse)(x, w, scale, shift, labels).backward()
-    assert (shift.grad.float() - shift.grad.float().mean().round()).abs().max() < 0.01
+    assert (shift.grad.float() - row_sum).abs().max() < 0.01
 
 
 def head(o, x, w, b, labels):
