@@ -210,9 +210,11 @@ class ValueWriter:
                     return converted(args[0], tv.dtype)
                 if function == "convert":
                     return args[0] if args[0].dtype is tv.dtype else converted(args[0], compute)
-                if function == "sub" and compute.kind is Kind.Float and _may_cancel_a_product(operands):
-                    function = "unfused_sub"
-                return self._bind(tv, Apply(function, tuple(map(widened, args)), compute))
+                args = [widened(arg) for arg in args]
+                if compute.kind is Kind.Float and _may_cancel_a_product(function, operands):
+                    right = args[1] if function == "sub" else Apply("neg", (args[1],), compute)
+                    return self._bind(tv, Apply("unfused_sub", (args[0], right), compute))
+                return self._bind(tv, Apply(function, tuple(args), compute))
         raise AssertionError(f"{tv.name} has no elementwise definition")
 
     def _gather(self, tv: TensorView, op: Gather, index: Element, guard: Expr) -> Recipe:
@@ -239,12 +241,18 @@ def _is_exact_in(source: DataType, target: DataType) -> bool:
     )
 
 
-def _may_cancel_a_product(terms: Sequence[TensorView]) -> bool:
+def _may_cancel_a_product(function: str, terms: Sequence[TensorView]) -> bool:
     """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
-    if any(isinstance(tv.definition, Constant) for tv in terms):
+    if function not in ("add", "sub") or any(isinstance(tv.definition, Constant) for tv in terms):
         return False
-    sources = (tv.definition for tv in ancestors(terms, _passed_through))
-    return any(isinstance(op, Pointwise) and op.function == "mul" for op in sources)
+    sources = [op for tv in ancestors(terms, _passed_through) if isinstance(op := tv.definition, Pointwise)]
+    subtracts = function == "sub" or any(map(_negates, sources))
+    return subtracts and any(op.function == "mul" for op in sources)
+
+
+def _negates(op: Pointwise) -> bool:
+    numbers = (tv.definition.value for tv in op.operands if isinstance(tv.definition, Constant))
+    return op.function == "neg" or (op.function == "mul" and -1 in numbers)
 
 
 def _passed_through(tv: TensorView) -> Sequence[TensorView]:

@@ -71,6 +71,16 @@ def test_a_product_minus_its_maximum_is_not_contracted(shape, dim, device):
     np.testing.assert_allclose(program(x), 1 / shape[dim], rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "distance", [lambda s, top: s + -top, lambda s, top: -s + top, lambda s, top: s + top * -1]
+)
+def test_nor_is_a_subtraction_that_is_written_as_a_sum(distance, device):
+    x = np.full((2, 9001), -1e12, np.float32)
+    program = tilefuse.jit(lambda x: distance(s := x * 0.3, s.amax(1, True)), device=device).compile(x)
+    assert "sub.rn.f32" in program.kernels[-1].ptx
+    assert not program(x).any()
+
+
 def test_a_rounded_logsumexp_has_its_elements_rounded(device):
     def function(x):
         z = x * 3e4
