@@ -59,6 +59,14 @@ def test_the_report_says_what_was_left_and_why(device, randn):
     assert "took 4 of 8 ops, in 4 region(s) and 4 kernel(s)\n  took 2 add, 1 exp, 1 _to_copy\n" in str(report)
 
 
+def test_an_overload_with_other_arguments_is_left_with_the_cause():
+    trace = make_fx(lambda x: torch.addmm(x, x, x, out_dtype=torch.float32), tracing_mode="fake")
+    (node,) = trace(torch.ones(4, 4).half()).graph.find_nodes(
+        op="call_function", target=torch.ops.aten.addmm.dtype
+    )
+    assert "addmm() takes 3 positional arguments" in support.obstacle(node, "cpu")
+
+
 def test_random_numbers_are_drawn_in_the_order_of_eager_mode(device, randn):
     def function(x):
         return F.dropout(x.sin(), 0.5) * torch.rand_like(x * 2) + torch.randn(8, device=x.device)

@@ -61,7 +61,8 @@ def norms(x, y):
 def convolutions(x, y):
     image, filters = x.view(1, 4, 6), y.view(4, 2, 3)
     spread = F.conv_transpose1d(image, filters, y[0, :2], stride=2, padding=1, output_padding=1)
-    return spread, F.conv1d(image, filters, padding=2, dilation=2, groups=2)
+    past_a_stride = F.conv_transpose1d(image, filters, stride=2, output_padding=2, dilation=3)
+    return spread, past_a_stride, F.conv1d(image, filters, padding=2, dilation=2, groups=2)
 
 
 def pools(x, y):

@@ -129,8 +129,8 @@ def _trial(step: Step, stand_ins: tuple[tuple[Any, Any], ...]) -> str | tuple[tu
             return tuple(tuple(map(int, x.shape)) if isinstance(x, TensorView) else None for x in results)
     except DefinitionError as error:
         return error.message.rstrip(".")
-    except TypeError:
-        return "tilefuse's op does not take these arguments"
+    except TypeError as error:  # a lowering serves every overload, and some have arguments that it lacks
+        return f"tilefuse's op does not take these arguments ({error})"
 
 
 def _input(fusion: Fusion, name: str, dtype: DataType | None, value: Any) -> Any:

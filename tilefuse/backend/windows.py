@@ -34,7 +34,10 @@ def convolution_backward(
     dy: TensorView, x: TensorView, w: TensorView, bias_sizes: Any, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: Any, output_mask: Sequence[bool],
 ) -> Any:  # fmt: skip
-    stride, padding, dilation = (_each(v, x.ndim - 2) for v in (stride, padding, dilation))
+    rank = x.ndim - 2
+    stride, padding, dilation, extra = (_each(v, rank) for v in (stride, padding, dilation, output_padding))
+    if transposed:  # no window starts in the output padding
+        padding = [(margin, margin - more) for margin, more in zip(padding, extra, strict=True)]
     geometry = (stride, padding, dilation, int(groups))
     dx = dw = None
     if output_mask[0]:
