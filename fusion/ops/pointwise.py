@@ -58,9 +58,12 @@ def _floating(function: str, *operands: Operand) -> TensorView:
 
 
 def _as_held(value: Operand, dtype: DataType) -> Operand:
-    """A number rounded as a tensor holds it, so that a Half tensor that was filled with 0.1 equals 0.1."""
-    if dtype.kind is not Kind.Float or dtype.bits not in (16, 32) or not is_weak(value):
+    """A value rounded as `dtype` holds it, so that a Half tensor that was filled with 0.1 equals 0.1."""
+    if dtype.kind is not Kind.Float or dtype.bits not in (16, 32):
         return value
+    if isinstance(value, TensorView) and not is_weak(value):
+        fits = value.dtype is dtype or value.dtype.bits < dtype.bits
+        return value if fits else cast(value, dtype)
     return build.representable(value, dtype) if isinstance(value, int | float) else cast(value, dtype)
 
 

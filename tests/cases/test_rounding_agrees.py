@@ -53,6 +53,22 @@ def test_a_number_that_was_chosen_equals_itself(number, device):
     assert [y.all() for y in tilefuse.jit(function, device=device)(normal(4), number)] == [True] * 9
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_tensor_without_axes_is_compared_as_the_other_side_holds_it(dtype, device):
+    def function(x, bound):
+        return x >= bound, x == bound, x.masked_fill(x > 0, bound) == bound, ops.clamp(x, max=bound) == bound
+
+    results = tilefuse.jit(function, device=device)(np.array([-1, 0.9], BF16), np.array(0.9, dtype))
+    assert [y.tolist() for y in results] == [[False, True]] * 4
+
+
+@pytest.mark.parametrize("dtype, first", [(BF16, 256), (np.float16, 2048), (np.float32, 2**24)])
+def test_integers_are_compared_as_the_floats_that_they_promote_to(dtype, first, device):
+    whole = np.arange(first, first + 8, dtype=np.int32)
+    program = tilefuse.jit(ops.eq, device=device).compile(whole.astype(dtype), whole)
+    assert program(whole.astype(dtype), whole).all() and program.reference(whole.astype(dtype), whole).all()
+
+
 def test_an_overflow_is_seen_before_it_is_stored(device):
     def function(x):
         return (y := x * 1000), ops.isinf(y), ops.isfinite(y)
