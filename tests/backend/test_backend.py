@@ -176,6 +176,24 @@ def test_the_gradient_of_a_sharp_logsumexp_is_eager_modes(device, randn):
     close(got[:2], wanted[:2], atol=0.05, rtol=0.02)
 
 
+def test_a_bound_in_float32_ties_with_16_bit_values(device):
+    def function(x, top):
+        return x.clamp(max=top), torch.minimum(x, top), x >= top
+
+    x, top = torch.tensor([0.05, 0.1, 0.3]).to(place(device)).bfloat16(), torch.tensor(0.1).to(place(device))
+    got, wanted = (with_gradients(f, x, top) for f in (compiled(function, device)[0], function))
+    close(got, wanted, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("after", [torch.sgn, torch._neg_view, lambda y: (y * 1j).conj().imag])
+def test_a_gradient_may_be_a_lazy_zero_or_negation(after, device, randn):
+    def function(x):
+        return (x @ x).tanh()
+
+    x, fast = randn(4, 4), compiled(function, device)[0]
+    close(with_gradients(lambda x: after(fast(x)), x), with_gradients(lambda x: after(function(x)), x))
+
+
 def test_comparisons_see_the_values_of_eager_mode(device, randn):
     def function(x):
         y = x * 1000
@@ -220,6 +238,17 @@ def test_integers_are_divided_in_the_default_dtype(device, request):
     torch.set_default_dtype(torch.float64)
     x = torch.arange(3, device=place(device))
     close(compiled(lambda x: x / 3, device)[0](x), x / 3, rtol=1e-15, atol=0)
+
+
+@pytest.mark.parametrize("dtype, number", [(torch.float64, 2**24 + 1), (torch.bfloat16, 256)])
+def test_integers_are_compared_in_the_default_dtype(dtype, number, device, request):
+    def function(x):
+        return x == float(number), x > float(number), x == number
+
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    x = torch.arange(number - 1, number + 2, device=place(device))
+    close(compiled(function, device)[0](x), function(x))
 
 
 def test_dynamic_sizes_may_shape_a_window(device, randn):

@@ -73,7 +73,7 @@ class Tilefuse(torch.autograd.Function):
         if given:
             backward, tensors = joint.backward(tuple(given)), ctx.saved_tensors
             kept = (ctx.others[n] if tensors[n] is None else tensors[n] for n in backward.reads)
-            leaves = [*map(_plain, given.values()), *kept]
+            leaves = [*map(plain, given.values()), *kept]
             try:
                 results = step.launch(backward.work, leaves, step.sizes)
             except InternalError as error:
@@ -83,7 +83,7 @@ class Tilefuse(torch.autograd.Function):
         return None, *map(gradients.get, range(len(joint.inputs)))
 
 
-def _plain(cotangent: torch.Tensor) -> torch.Tensor:
+def plain(cotangent: torch.Tensor) -> torch.Tensor:
     """PyTorch's own derivatives may give a sparse tensor, or a lazy conjugate, negation or zero."""
     if cotangent._is_zerotensor():
         return torch.zeros(cotangent.shape, dtype=cotangent.dtype, device=cotangent.device)

@@ -64,12 +64,22 @@ def _weight_norm_backward(grad: Any, v: Any, g: Any, norms: Any, dim: int) -> An
     return (g / norms * (grad - direction * along)).to(v.dtype), along.to(g.dtype)
 
 
+def _comparison(compare: Callable[..., Any], x: Any, number: Any) -> Any:
+    """Integers meet a float in PyTorch's default dtype. The ops know only float32 as that."""
+    is_promoted = isinstance(number, float | torch.SymFloat) and not (x.is_floating_point() or x.is_complex())
+    if not is_promoted or torch.get_default_dtype() is torch.float32:
+        return NotImplemented
+    return compare(x.to(torch.get_default_dtype()), number)
+
+
 @cache
 def table() -> dict[Any, Callable[..., Any]]:
     known = [getattr(aten, name) for name in _BY_PYTORCH.split() if hasattr(aten, name)]
     plain = dict(get_decompositions(known))
     for loss in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
         plain[loss] = partial(_nll_loss_forward, plain[loss])
+    for compare in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
+        plain[compare.Scalar] = partial(_comparison, compare.Scalar)
     return plain | {
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,

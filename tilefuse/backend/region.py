@@ -15,12 +15,13 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilefuse.arguments import Argument, Scalar, TensorSpec
+from tilefuse.autograd.eager import plain
 from tilefuse.backend.steps import Step
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher, _Bound
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.errors import Error
+from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import Options
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
@@ -121,6 +122,10 @@ def _one_byte(device: torch.device) -> torch.Tensor:
         return torch.empty(1, dtype=torch.uint8, device=device)
 
 
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_neg())
+
+
 @contextmanager
 def without_collections() -> Iterator[None]:
     """With PyTorch loaded, a full garbage collection takes a second, and compiling would set off many."""
@@ -156,6 +161,10 @@ class Region:
                 with without_collections():
                     self.program = Program(self._dispatcher, self._dispatcher.compile(args, {}, None))
             return self._dispatcher.run(args, {}, None)
+        except InputError:  # a gradient may be lazy though the traced one was not
+            if not any(map(_is_lazy, given)):
+                raise
+            given = tuple(plain(x) if _is_lazy(x) else x for x in given)
         except InternalError as error:
             add_reproducer(error, self._dispatcher, args, {})
             options = self._dispatcher.options
