@@ -53,6 +53,7 @@ class Listing:
         self.recording = Recording()
         self.inputs: list[Input] = []
         self.names: dict[int, str] = {}  # by the id of a result in the recording
+        self.output_names: dict[int, str] = {}  # by position, of those that an `output` line gave by name
         self.params: dict[str, Any] = {}
         self.params_location: Place | None = None
         self._symbols: dict[str, Var] = {}

@@ -114,6 +114,8 @@ class _Reader:
             for part in parts:
                 if not isinstance(value := self._value(part), TensorView):
                     raise self._error(part, f"This is {_kind(value)}. Give a tensor as each output.")
+                if part.data == "name":
+                    self._listing.output_names[len(self._listing.recording.outputs)] = str(part.children[0])
                 self._listing.recording.add_output(value)
         else:
             self._bind(parts[0], self._value(parts[1]))

@@ -103,6 +103,32 @@ def test_run_says_what_it_could_not_check_and_loses_no_result(command):
     assert np.load("y.npy")[3] == 3 and np.load("y_1.npy")[3] == -9
 
 
+def test_a_result_goes_by_its_name_in_the_output_line(command):
+    Path("again.fuse").write_text(
+        "input x: f32[1]\ny = x * 2\nbefore = y\ny = y + 1\nout0 = x * 5\noutput -x, before, y, out0"
+    )
+    np.save("x.npy", np.float32([1]))
+    assert command("run again.fuse --device=sim --input=x=x.npy -o results")[0] == 0
+    written = {path.stem: np.load(path).item() for path in Path("results").iterdir()}
+    assert written == {"out0_0": -1, "before": 2, "y": 3, "out0": 5}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile scale.fuse -o scale.fuse",
+        "view scale.fuse -o link",
+        "run scale.fuse --device=sim --input=x=y.npy -o .",
+    ],
+)
+def test_no_command_overwrites_what_it_reads(line, command):
+    Path("link").symlink_to("scale.fuse")
+    np.save("y.npy", np.ones((2, 2)))
+    status, _, errors = command(line)
+    assert status == 1 and "Give another --output" in errors
+    assert Path("scale.fuse").read_text(encoding="utf-8") == SCALE and (np.load("y.npy") == 1).all()
+
+
 @pytest.mark.parametrize(("step", "count", "status"), [(1, 2, 0), (1, 3, 1), (2, 1, 1)])
 def test_a_few_integers_from_floats_may_be_rounded_the_other_way(step, count, status, command, monkeypatch):
     off = np.where(np.arange(2000) < count, step, 0)

@@ -40,5 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is None:
         print(text, end="")
     else:
+        fuse_file.refuse_to_overwrite(arguments.output, arguments.file)
         arguments.output.write_text(text, encoding="utf-8")
     return 0

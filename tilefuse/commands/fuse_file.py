@@ -63,6 +63,11 @@ def _read(name: str) -> str:
     return data.decode("utf-16" if is_wide else "utf-8", errors="replace")
 
 
+def refuse_to_overwrite(output: Path, *sources: str) -> None:
+    if output.is_file() and any(Path(source).exists() and output.samefile(source) for source in sources):
+        raise InputError(f"{output} is one of the files that this command reads. Give another --output.")
+
+
 class FuseFile:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.fd = parse(_read(arguments.file), filename=None if arguments.file == "-" else arguments.file)

@@ -159,9 +159,11 @@ def _compare(
 def _names(listing: Listing) -> list[str]:
     """Of the outputs. Each is a file's name too, so no two are equal."""
     names: dict[str, None] = {}
-    for position, tv in enumerate(listing.recording.outputs):
-        name = listing.names.get(id(tv), f"out{position}")
-        while name in names:
+    stated = set(listing.output_names.values())
+    for position in range(len(listing.recording.outputs)):
+        own = listing.output_names.get(position)
+        name = own or f"out{position}"
+        while name in names or (name in stated and name != own):
             name += f"_{position}"
         names[name] = None
     return list(names)
@@ -185,6 +187,11 @@ def run(arguments: argparse.Namespace) -> int:
     file = fuse_file.FuseFile(arguments)
     card = choose_card(Options(device=arguments.device), None)
     given = _given(file, arguments.input)
+    names = _names(file.listing)
+    if arguments.output is not None:
+        sources = [arguments.file, *(flag.partition("=")[2] for flag in arguments.input)]
+        for name in names:
+            fuse_file.refuse_to_overwrite(arguments.output / f"{name}.npy", *sources)
     file.choose_sizes(_CARD_ELEMENTS if card else _SIMULATOR_ELEMENTS)
     listing, inputs = file.listing, _inputs(file, given, arguments.seed)
 
@@ -192,7 +199,7 @@ def run(arguments: argparse.Namespace) -> int:
     results, expected = program(inputs), map(np.asarray, program.reference(inputs))
     print(f"Ran {len(program.kernels)} kernel(s) on {card.name if card else 'the simulator'}.")
     tolerance, status = _tolerance(listing, arguments.allow_tf32), 0
-    outputs = zip(_names(listing), listing.recording.outputs, results, expected, strict=True)
+    outputs = zip(names, listing.recording.outputs, results, expected, strict=True)
     for name, tv, found, wanted in outputs:
         wrong, difference = _compare(found, wanted, tv, tolerance)
         verdict = f"FAILED in {wrong:,} of {found.size:,} elements" if wrong else "passed"

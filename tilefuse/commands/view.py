@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.output or Path(
         f"{'fusion' if arguments.file == '-' else Path(arguments.file).stem}.html"
     )
+    fuse_file.refuse_to_overwrite(path, arguments.file)
     page.save(path)
     print(f"Wrote {path}")
     if arguments.open:
