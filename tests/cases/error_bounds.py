@@ -54,6 +54,7 @@ def distance(a, b):
 def _radii(fusion, inputs, sizes):
     values = {tv: widen(data, tv.dtype) for tv, data in zip(fusion.inputs, inputs, strict=True)}
     radii = {tv: np.zeros(value.shape) for tv, value in values.items()}
+    insides = {}  # of views: zero where they are padding
     for tv in fusion.tensors:
         if tv in values:
             continue
@@ -67,6 +68,14 @@ def _radii(fusion, inputs, sizes):
         value = values[tv] = np.broadcast_to(reference._convert(compute(*operands), tv.dtype), kept)
         radius = np.broadcast_to(_radius(tv, compute, value, operands, errors, shape), kept)
         radius = np.where(np.isnan(radius), np.inf, radius)
+        if isinstance(tv.definition, View):
+            insides[tv] = np.broadcast_to(
+                compute(insides.get(tv.operands[0], np.ones(operands[0].shape))), kept
+            )
+        elif isinstance(tv.definition, MmaOp) and tv.operands[0] in insides and tv.dtype.kind is Kind.Float:
+            radius = np.where(
+                _may_skip_a_nan(tv, insides[tv.operands[0]], operands[1], shape), np.inf, radius
+            )
         if tv.dtype.kind is Kind.Float:
             for dtype in (tv.dtype.compute, tv.dtype):  # an FMA may skip the first, and a cut adds the second
                 radius = np.maximum(radius, _after_rounding(value, radius, dtype, value))
@@ -74,6 +83,14 @@ def _radii(fusion, inputs, sizes):
             radius = np.where(radius > 0, np.inf, 0.0)
         radii[tv] = radius
     return [_rounded(values[tv], radii[tv], tv.dtype)[1] for tv in fusion.outputs]
+
+
+def _may_skip_a_nan(product, inside, weights, shape):
+    """Where a weight that is not finite is on a tap that meets only padding: see docs/convolution.md."""
+    reduced = tuple(d for d, axis in enumerate(product.logical) if axis.is_reduction)
+    pixels = tuple(d for d, extent in enumerate(weights.shape) if extent == 1 and d not in reduced)
+    is_idle = ~inside.any(pixels, keepdims=True)
+    return np.any(is_idle & ~np.isfinite(weights), reduced)
 
 
 def _after_rounding(value, radius, dtype, centre):

@@ -73,3 +73,10 @@ def test_the_tolerance_is_zero_for_exact_work_and_small_for_inexact_work():
     assert not exact.any()
     assert (inexact > 0).all() and (inexact < 1e-5 * softmax).all()
     assert np.argwhere(stepped).tolist() == [[0, 0]]
+
+
+def test_only_a_tap_that_meets_nothing_but_padding_may_hide_its_weight(device):
+    x, w = np.ones((1, 32, 7, 1), np.float16), np.ones((16, 32, 3, 3), np.float16)
+    w[0, 0, 1, 0] = w[1, 0, 0, 1] = np.inf  # the second meets padding in the first row alone
+    (radius,) = check(lambda x, w: [ops.conv(x, w, padding=1)], [x, w], device=device, arch="sm_80")
+    assert np.isinf(radius[:, 0]).all() and not radius[:, 1:].any()
