@@ -73,9 +73,7 @@ def _radii(fusion, inputs, sizes):
                 compute(insides.get(tv.operands[0], np.ones(operands[0].shape))), kept
             )
         elif isinstance(tv.definition, MmaOp) and tv.operands[0] in insides and tv.dtype.kind is Kind.Float:
-            radius = np.where(
-                _may_skip_a_nan(tv, insides[tv.operands[0]], operands[1], shape), np.inf, radius
-            )
+            radius = np.where(_may_skip_a_nan(tv, insides[tv.operands[0]], operands[1]), np.inf, radius)
         if tv.dtype.kind is Kind.Float:
             for dtype in (tv.dtype.compute, tv.dtype):  # an FMA may skip the first, and a cut adds the second
                 radius = np.maximum(radius, _after_rounding(value, radius, dtype, value))
@@ -85,7 +83,7 @@ def _radii(fusion, inputs, sizes):
     return [_rounded(values[tv], radii[tv], tv.dtype)[1] for tv in fusion.outputs]
 
 
-def _may_skip_a_nan(product, inside, weights, shape):
+def _may_skip_a_nan(product, inside, weights):
     """Where a weight that is not finite is on a tap that meets only padding: see docs/convolution.md."""
     reduced = tuple(d for d, axis in enumerate(product.logical) if axis.is_reduction)
     pixels = tuple(d for d, extent in enumerate(weights.shape) if extent == 1 and d not in reduced)

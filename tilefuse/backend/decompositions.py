@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from tilefuse.backend.ties import COMPARISONS
+
 aten = torch.ops.aten
 
 _BY_PYTORCH = """
@@ -78,7 +80,7 @@ def table() -> dict[Any, Callable[..., Any]]:
     plain = dict(get_decompositions(known))
     for loss in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
         plain[loss] = partial(_nll_loss_forward, plain[loss])
-    for compare in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
+    for compare in COMPARISONS:
         plain[compare.Scalar] = partial(_comparison, compare.Scalar)
     return plain | {
         aten.nll_loss_backward.default: _nll_loss_backward,

@@ -15,7 +15,7 @@ from tilefuse.backend.values import ROUNDED, tensors_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 _EXTREMES = {aten.amax, aten.amin, aten.max, aten.min, aten.logsumexp}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution}  # never computed twice
 _EXACT = {aten.abs, aten.neg, aten._to_copy, prims.convert_element_type}
@@ -29,7 +29,7 @@ def keep_ties(module: GraphModule, *, is_training: bool) -> None:
     pending = []
     for node in module.graph.nodes:
         sides = [side for side in node.all_input_nodes if _is_computed_float(side)]
-        is_comparison = _operator(node) in _COMPARISONS and not _tests_sign_or_nan(node)
+        is_comparison = _operator(node) in COMPARISONS and not _tests_sign_or_nan(node)
         if is_comparison or (is_training and _operator(node) in _EXTREMES):
             pending += sides
         if _operator(node) is aten.eq and len(sides) == 2:
