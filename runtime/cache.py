@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
+import stat
 import uuid
 import zipfile
 import zlib
@@ -25,6 +27,8 @@ MAX_BYTES = 512 << 20  # about 10,000 matmul kernels
 _BYTES_FOR_EACH_TURN = 16 << 20
 _FORMAT = 1
 _SUFFIX = ".kernel"
+_NAME = re.compile(r"([0-9a-f]{64}|draft-[0-9a-f]{32})" + re.escape(_SUFFIX))
+_START = re.compile(rb"PK\x03\x04.{26}cubin|\Z", re.DOTALL)  # a crash may leave an entry empty
 
 
 def directory() -> Path:
@@ -62,14 +66,23 @@ def _store(path: Path, compiled: Binary) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _evict(folder: Path) -> None:
-    entries = []
-    for path in folder.glob(f"*{_SUFFIX}"):
-        with contextlib.suppress(FileNotFoundError):  # another process is evicting too
-            status = path.stat()
-            entries.append((status.st_mtime_ns, status.st_size, path))
-    excess = sum(size for _, size, _ in entries) - MAX_BYTES
-    for _, size, path in sorted(entries):
+def entries() -> dict[Path, os.stat_result]:
+    """The files that this cache wrote, known by name and by content. The folder may hold a user's too."""
+    found = {}
+    for path in (directory() / "kernels").glob(f"*{_SUFFIX}"):
+        with contextlib.suppress(OSError):  # another process is evicting, or the file is not ours to read
+            status = path.lstat()
+            if _NAME.fullmatch(path.name) and stat.S_ISREG(status.st_mode):
+                with path.open("rb", buffering=0) as file:
+                    if _START.match(file.read(64)):
+                        found[path] = status
+    return found
+
+
+def _evict() -> None:
+    by_age = sorted((status.st_mtime_ns, status.st_size, path) for path, status in entries().items())
+    excess = sum(size for _, size, _ in by_age) - MAX_BYTES
+    for _, size, path in by_age:
         if excess <= 0:
             break
         path.unlink(missing_ok=True)
@@ -83,7 +96,7 @@ def load_or_compile(source: str, arch: str) -> Binary:
         with contextlib.suppress(OSError):
             _store(path, compiled)
             if int(path.stem, 16) % max(1, MAX_BYTES // _BYTES_FOR_EACH_TURN) == 0:
-                _evict(path.parent)
+                _evict()
     return compiled
 
 

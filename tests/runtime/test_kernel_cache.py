@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import tilefuse
+from tilefuse import cli
 from tilefuse.runtime import cache, nvrtc
 
 
@@ -75,6 +76,44 @@ def test_the_least_recently_used_entry_goes(compiles, monkeypatch):
     cache.load_or_compile(source(0), "sm_80")
     cache.load_or_compile(source(2), "sm_80")
     assert [path.exists() for path in paths] == [True, False, True]
+
+
+@pytest.mark.parametrize("how", ["evict", "clear"])
+def test_only_our_own_entries_are_deleted(how, compiles, monkeypatch, tmp_path):
+    cache.load_or_compile(source(), "sm_80")
+    entry, winners = cache.entry_path(source(), "sm_80"), b'{"version": 1, "winners": []}'
+    tuned = cache.directory() / "tuning" / ("0" * 32) / "card-132sm.json"
+    tuned.parent.mkdir(parents=True)
+    tuned.write_bytes(winners)
+    (tmp_path / "shared").mkdir()
+    files = {
+        entry.with_stem("mine"): entry.read_bytes(),
+        entry.with_stem("draft-of-mine"): b"",
+        entry.with_stem("a" * 64): b"mine",
+        tuned.with_stem("spasm"): winners,
+        tuned.with_stem("mine-4sm"): b'{"mine": 1}',
+        tmp_path / "shared" / tuned.name: winners,
+    }
+    links = {
+        entry.with_stem("b" * 64): entry.with_stem("mine"),
+        tuned.with_stem("link-4sm"): tmp_path / "shared" / tuned.name,
+        tuned.parent.with_name("1" * 32): tmp_path / "shared",
+    }
+    folders = [entry.with_stem("c" * 64), tuned.with_stem("folder-4sm")]
+    for path, data in files.items():
+        path.write_bytes(data)
+    for path, target in links.items():
+        path.symlink_to(target)
+    for path in folders:
+        path.mkdir()
+    if how == "evict":
+        monkeypatch.setattr(cache, "MAX_BYTES", 0)
+        cache.load_or_compile(source(2), "sm_80")
+    else:
+        assert cli.main(["cache", "--clear=all"]) == 0
+    assert not entry.exists() and tuned.exists() == (how == "evict")
+    assert {path: path.read_bytes() for path in files} == files
+    assert all(path.exists() for path in (*links, *folders))
 
 
 def test_kernels_of_a_plan_are_each_compiled_once(compiles):

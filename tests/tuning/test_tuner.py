@@ -123,6 +123,14 @@ def test_a_newer_format_is_neither_read_nor_overwritten():
     assert list(known.winners(CARD)) == [MatmulParams(**WINNER)]
 
 
+def test_a_link_is_not_replaced(tmp_path):
+    known = record()
+    known.folder.mkdir(parents=True)
+    known.path(CARD).symlink_to(tmp_path / "shared.json")
+    assert "is a link" in known.add(CARD, {"params": WINNER}) and known.path(CARD).is_symlink()
+    assert list(known.winners(CARD)) == [MatmulParams(**WINNER)]
+
+
 def test_a_folder_that_cannot_be_written_keeps_the_winner_in_memory(folder):
     folder.write_text("a file is in the way")
     assert "cannot be written" in record().add(CARD, {"params": WINNER})

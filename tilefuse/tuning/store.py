@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import re
 import uuid
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from tilefuse.scheduler.plan import MatmulSegment
 from tilefuse.scheduler.specialize import copy_fusion
 
 VERSION = 1
+_NAME = re.compile(r"[0-9a-f]{32}/[a-z0-9-]+-[0-9]+sm\.json")
 
 _unsaved: dict[Path, dict[str, Any]] = {}  # winners that could not be written, so that none is tuned twice
 
@@ -51,6 +53,18 @@ def _read(path: Path) -> dict[str, Any]:
 def _winners(document: dict[str, Any]) -> list[Any]:
     winners = document.get("winners")
     return winners if document.get("version") == VERSION and isinstance(winners, list) else []
+
+
+def files() -> list[Path]:
+    """The files that the tuner wrote, known by name and by content, and not those behind a link."""
+    root, found = cache.directory() / "tuning", []
+    for path in root.glob("*/*.json"):
+        is_plain = path.is_file() and not path.is_symlink() and not path.parent.is_symlink()
+        if is_plain and _NAME.fullmatch(path.relative_to(root).as_posix()):
+            with contextlib.suppress(FileNotFoundError):  # another process is clearing
+                if {"version", "winners"} <= _read(path).keys() or not path.stat().st_size:
+                    found.append(path)
+    return found
 
 
 class Record:
@@ -83,9 +97,16 @@ class Record:
         """Put a winner before those that are there. Returns the reason if it could not be written."""
         path = self.path(card)
         old = _read(path)
+        reason = None
         if isinstance(version := old.get("version"), int) and version > VERSION:
+            reason = f"{path} has the newer format {version}"
+        elif os.path.islink(path):
+            reason = f"{path} is a link"
+        elif os.path.exists(path) and not os.access(path, os.R_OK):
+            reason = f"{path} cannot be read"
+        if reason:
             _unsaved[path] = winner
-            return f"{path} has the newer format {version}"
+            return reason
         document = {
             "version": VERSION,
             "card": {"name": card.name, "sm_count": card.gpu.sm_count},
