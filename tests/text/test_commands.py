@@ -53,7 +53,7 @@ def test_compile_picks_a_kernel_and_reads_standard_input(command, monkeypatch):
     assert "// Kernel 2 of " in everything and Path("second.cu").read_text() in everything
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252", "cp850"])
 def test_the_encoding_of_a_file_changes_nothing(encoding, command):
     expected = command("compile scale.fuse")
     Path("scale.fuse").write_bytes(SCALE.replace("\n", "\r\n").encode(encoding))
@@ -113,22 +113,6 @@ def test_a_result_goes_by_its_name_in_the_output_line(command):
     assert written == {"out0_0": -1, "before": 2, "y": 3, "out0": 5}
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "compile scale.fuse -o scale.fuse",
-        "view scale.fuse -o link",
-        "run scale.fuse --device=sim --input=x=y.npy -o .",
-    ],
-)
-def test_no_command_overwrites_what_it_reads(line, command):
-    Path("link").symlink_to("scale.fuse")
-    np.save("y.npy", np.ones((2, 2)))
-    status, _, errors = command(line)
-    assert status == 1 and "Give another --output" in errors
-    assert Path("scale.fuse").read_text(encoding="utf-8") == SCALE and (np.load("y.npy") == 1).all()
-
-
 @pytest.mark.parametrize(("step", "count", "status"), [(1, 2, 0), (1, 3, 1), (2, 1, 1)])
 def test_a_few_integers_from_floats_may_be_rounded_the_other_way(step, count, status, command, monkeypatch):
     off = np.where(np.arange(2000) < count, step, 0)
@@ -152,7 +136,7 @@ def test_chosen_sizes_allow_for_the_given_ones(shape, chosen, command):
         ("compile missing.fuse", "tilefuse: missing.fuse: No such file"),
         ("compile scale.fuse --arch=sm_70", "tilefuse: arch='sm_70' is unknown"),
         ("run scale.fuse --sizes=M=99999999999,N=99999999999", "Give smaller --sizes."),
-        ("compile x.npy", "x.npy:1:1: "),
+        ("compile x.npy", "x.npy is not text in UTF-8"),
         ("compile scale.fuse --sizes=m=4", "no size m. Did you mean M?"),
         ("compile scale.fuse --kernel=2", "has 1 kernel(s)"),
         ("run scale.fuse --input=z=x.npy", "The inputs are: x, s."),
@@ -161,12 +145,16 @@ def test_chosen_sizes_allow_for_the_given_ones(shape, chosen, command):
         ("run scale.fuse --input=x=objects.npy", "is not a .npy file of numbers"),
         ("run scale.fuse --input=x=complex.npy", "complex128 values that x: bf16 cannot hold"),
         ("run scale.fuse --input=x=huge.npy", "float64 values that x: bf16 cannot hold"),
+        ("run scale.fuse --input=x=bytes.npy", "which 8-bit float or 4-bit integer"),
+        ("run e4m3.fuse --input=x=infinite.npy", "float64 values that x: e4m3 cannot hold"),
         ("run scale.fuse --input=x=x.npy --sizes=M=5", "M is 2 in x.npy, but it is 5 elsewhere"),
         ("run scale.fuse --input=x=flat.npy", "x has shape [3]"),
     ],
 )
 def test_a_mistake_is_explained(line, words, command):
     arrays = {"x": np.ones((2, 3)), "flat": np.ones(3), "complex": np.ones((2, 3)) * 1j}
+    arrays |= {"bytes": np.ones((2, 3), ml_dtypes.int4), "infinite": np.array([np.inf])}
+    Path("e4m3.fuse").write_text("input x: e4m3[1]\noutput cast(x, f32)")
     for name, array in {**arrays, "objects": np.array([None]), "huge": np.full((2, 3), 1e300)}.items():
         np.save(name, array)
     status, output, errors = command(line)

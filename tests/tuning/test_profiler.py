@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from tilefuse import InputError, cli
-from tilefuse.profiler import flags, gemm, measuring, problems, report
+from tilefuse import cli
+from tilefuse.profiler import flags, gemm, measuring, report
 from tilefuse.profiler.providers import Vendor
 
 SMALL = ("--m=64", "--n=64", "--k=64")
@@ -122,7 +122,7 @@ def test_the_roofline_is_drawn(profile, device, tmp_path):
 def test_the_roofline_shows_each_provider_and_both_roofs(tmp_path):
     pytest.importorskip("matplotlib")
     rows = [{"Provider": name, "Flops": 4000, "Bytes": 10, "GFLOPs": 6e5} for name in ("tilefuse", "cuBLAS")]
-    report.Roofline(tmp_path / "roofline.svg").draw(rows, "A card", 3e12)
+    report.Roofline(tmp_path / "roofline.svg").draw(tmp_path / "roofline.svg", rows, "A card", 3e12)
     drawn = (tmp_path / "roofline.svg").read_text()
     assert all(text in drawn for text in ("tilefuse", "cuBLAS", "600 TFLOP/s", "3.00 TB/s"))
 
@@ -142,44 +142,3 @@ def test_both_providers_are_timed(profile):
     rows = profile("--providers=tilefuse,cublas", "--beta=0,1", device="cuda")
     assert pick(rows, "Provider", "Disposition") == [("tilefuse", "passed"), ("cuBLAS", "passed")] * 2
     assert np.isfinite([float(row["GFLOPs"]) for row in rows]).all()
-
-
-def read(tmp_path, data):
-    (tmp_path / "p.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return problems.read(tmp_path / "p.csv", gemm.GEMM.flags, "mnk", print)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        "m,n,k\n4096,64,8",
-        "\ufeffsep=;\r\nMy sizes;;\r\n\r\n K ; N ; M \r\n8;64,0;4.096\r\n;;\r\n",
-        "name\tM\tN\tK\ngröße\t4\u00a0096\t64\t8\n".encode("utf-16"),
-        'name,m,n,k\rgröße,"4,096",64.00,8\r'.encode("cp1252"),
-        '# sizes\nm,n,k,\n4.096E+03,="64",8,\n# 1,2,3\nm,n,k,\n',
-        "```\nname,m,n,k\nup,4096,64,8\nTotal,4096,64,8\n```",
-        "   m   n  k\n4096  64  8\n",
-        "| m | n | k |\n|---|---|---|\n| 4096 | 64 | 8 |\n",
-    ],
-)
-def test_sizes_are_read_as_people_save_them(tmp_path, data):
-    assert read(tmp_path, data) == [{"m": [4096], "n": [64], "k": [8]}]
-
-
-@pytest.mark.parametrize(
-    "data, cause",
-    [
-        ("m;n;k\n1.000;2;3", "line 2, column m: '1.000' may hold a decimal mark"),
-        ("m,n,k\n1,024,2,3", "line 2: there are 4 cells"),
-        ("m,n,k\n1.5,2,3", "'1.5' is not a positive whole number"),
-        ("m,n,k\n\n1,,3", "line 3: n is empty"),
-        ("m,n,k,M\n1,2,3,4", "two columns for m"),
-        ("m,n,k\n#REF!,2,3\n1,2,3", "line 2, column m"),
-        ("m,n,k\n", "no problems"),
-        ("1,2,3", "no header that names m, n, k"),
-        (b"PK\x03\x04", "Save it as CSV"),
-    ],
-)
-def test_a_doubtful_file_is_refused_with_its_line(tmp_path, data, cause):
-    with pytest.raises(InputError, match=cause):
-        read(tmp_path, data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tilefuse.commands import fuse_file
+from tilefuse.commands import fuse_file, outputs
 from tilefuse.fusion.errors import InputError
 from tilefuse.program import Program
 
@@ -36,10 +36,12 @@ def _parts(program: Program, emit: str, only: int | None) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.output is not None:
+        outputs.check([outputs.Output(arguments.output)], [fuse_file.source(arguments)])
     text = "\n".join(_parts(fuse_file.FuseFile(arguments).compile(), arguments.emit, arguments.kernel))
     if arguments.output is None:
         print(text, end="")
     else:
-        fuse_file.refuse_to_overwrite(arguments.output, arguments.file)
-        arguments.output.write_text(text, encoding="utf-8")
+        with outputs.Drafts() as drafts:
+            drafts.of(arguments.output).write_text(text, encoding="utf-8")
     return 0

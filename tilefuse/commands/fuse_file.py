@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import math
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tilefuse.arguments import TensorSpec
+from tilefuse.commands.decoding import decode
 from tilefuse.definition import parse
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.errors import InputError
@@ -58,14 +58,12 @@ def _read(name: str) -> str:
     else:
         with Path(name).open("rb") as file:
             data = file.read(limit)
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # In a comment, a byte of some other encoding does no harm. Anywhere else the parser points at it.
-    return data.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    return decode(data, "Standard input" if name == "-" else name)
 
 
-def refuse_to_overwrite(output: Path, *sources: str) -> None:
-    if output.is_file() and any(Path(source).exists() and output.samefile(source) for source in sources):
-        raise InputError(f"{output} is one of the files that this command reads. Give another --output.")
+def source(arguments: argparse.Namespace) -> Path | IO[str]:
+    """What is read, for `outputs.check`. Standard input may be a file too."""
+    return sys.stdin if arguments.file == "-" else Path(arguments.file)
 
 
 class FuseFile:

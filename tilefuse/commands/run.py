@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefuse.commands import fuse_file
+from tilefuse.commands import fuse_file, npy, outputs
 from tilefuse.commands.random_inputs import RandomInputs
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
@@ -31,8 +30,6 @@ _MAX_ELEMENTS = 1 << 48  # NumPy's own error for fewer says how much memory they
 # a wide one also at each term of a sum.
 _STEPS = {8: 1, 16: 4, 32: 256, 64: 256, 128: 256}
 _ELEMENTS_PER_TIE = 1000  # float32 rounds to another integer than float64 in far fewer than one of so many
-# The kinds of NumPy's dtypes that an input of each kind takes.
-_CONVERTIBLE = {Kind.Bool: "b", Kind.Integer: "biu", Kind.Float: "biuf", Kind.Complex: "biufc"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", "-o", type=Path, help="a folder for the results, as .npy files")
 
 
-def _is_numpys(dtype: DataType) -> bool:
-    return dtype.numpy.type.__module__ == "numpy"
-
-
 def _scalar(listed: Input, text: str) -> object:
     truths = {"true": True, "false": False, "1": True, "0": False}
     kind = listed.dtype.kind
@@ -64,35 +57,6 @@ def _scalar(listed: Input, text: str) -> object:
         raise InputError(
             f"{listed.name} is a scalar of {listed.dtype.short}, and {text!r} is not one."
         ) from None
-
-
-def _load(listed: Input, path: str) -> NDArray[Any]:
-    wanted = listed.dtype.numpy
-    try:
-        with Path(path).open("rb") as file:
-            array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, TypeError) as error:
-        raise InputError(
-            f"{path} is not a .npy file of numbers ({error}). Use numpy.save, with float32 for 8-bit floats."
-        ) from None
-    is_raw = array.dtype.kind == "V" and array.dtype.names is None and array.itemsize == wanted.itemsize
-    if is_raw and not _is_numpys(listed.dtype):  # .npy has no name for bfloat16 and its like
-        print(f"tilefuse: {path} names no dtype, and is read as {wanted}", file=sys.stderr)
-        return array.view(wanted)
-    if array.dtype == wanted:
-        return array
-    if array.dtype.kind in _CONVERTIBLE[listed.dtype.kind]:
-        with np.errstate(all="ignore"):
-            converted = array.astype(wanted)
-            fits = np.array_equal(np.isfinite(converted), np.isfinite(array))
-        if fits and (
-            listed.dtype.kind is not Kind.Integer or np.array_equal(converted.astype(np.int64), array)
-        ):
-            print(f"tilefuse: {path} is converted from {array.dtype} to {wanted}", file=sys.stderr)
-            return converted
-    raise InputError(
-        f"{path} holds {array.dtype} values that {listed.name}: {listed.dtype.short} cannot hold."
-    )
 
 
 def _given(file: fuse_file.FuseFile, flags: list[str]) -> dict[str, Any]:
@@ -107,7 +71,7 @@ def _given(file: fuse_file.FuseFile, flags: list[str]) -> dict[str, Any]:
                 f"--input={flag} gives no input. {suggestion(name, inputs, advice) if text else advice}"
             )
         listed = inputs[name]
-        values[name] = _scalar(listed, text) if listed.shape is None else _load(listed, text)
+        values[name] = _scalar(listed, text) if listed.shape is None else npy.load(listed, text)
         for size, actual in zip(listed.shape or (), np.shape(values[name]), strict=False):
             if isinstance(size, str) and file.sizes.setdefault(size, actual) != actual:
                 raise InputError(f"{size} is {actual} in {text}, but it is {file.sizes[size]} elsewhere.")
@@ -189,9 +153,9 @@ def run(arguments: argparse.Namespace) -> int:
     given = _given(file, arguments.input)
     names = _names(file.listing)
     if arguments.output is not None:
-        sources = [arguments.file, *(flag.partition("=")[2] for flag in arguments.input)]
-        for name in names:
-            fuse_file.refuse_to_overwrite(arguments.output / f"{name}.npy", *sources)
+        paths = (arguments.output / f"{name}.npy" for name in names)
+        sources = [fuse_file.source(arguments), *(Path(flag.partition("=")[2]) for flag in arguments.input)]
+        outputs.check((outputs.Output(path, signature=npy.SIGNATURE) for path in paths), sources)
     file.choose_sizes(_CARD_ELEMENTS if card else _SIMULATOR_ELEMENTS)
     listing, inputs = file.listing, _inputs(file, given, arguments.seed)
 
@@ -199,8 +163,7 @@ def run(arguments: argparse.Namespace) -> int:
     results, expected = program(inputs), map(np.asarray, program.reference(inputs))
     print(f"Ran {len(program.kernels)} kernel(s) on {card.name if card else 'the simulator'}.")
     tolerance, status = _tolerance(listing, arguments.allow_tf32), 0
-    outputs = zip(names, listing.recording.outputs, results, expected, strict=True)
-    for name, tv, found, wanted in outputs:
+    for name, tv, found, wanted in zip(names, listing.recording.outputs, results, expected, strict=True):
         wrong, difference = _compare(found, wanted, tv, tolerance)
         verdict = f"FAILED in {wrong:,} of {found.size:,} elements" if wrong else "passed"
         verdict += f", largest difference {difference:.3g}"
@@ -208,14 +171,11 @@ def run(arguments: argparse.Namespace) -> int:
             verdict += f". The reference is NaN in {not_numbers:,} of {found.size:,} elements"
         print(f"{name}: {tv.dtype.short}{list(found.shape)} {verdict}")
         status |= wrong > 0
-        if arguments.output is not None:
-            arguments.output.mkdir(parents=True, exist_ok=True)
-            np.save(arguments.output / f"{name}.npy", _storable(found, tv.dtype))
+    if arguments.output is not None:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        with outputs.Drafts() as drafts:
+            for name, tv, found in zip(names, listing.recording.outputs, results, strict=True):
+                npy.save(drafts.of(arguments.output / f"{name}.npy"), found, tv.dtype)
+            if status:
+                drafts.set_aside()
     return status
-
-
-def _storable(array: NDArray[Any], dtype: DataType) -> NDArray[Any]:
-    """Types that .npy has no name for are widened, which loses nothing."""
-    if _is_numpys(dtype):
-        return array
-    return array.astype(np.float32 if dtype.kind is Kind.Float else np.int8)

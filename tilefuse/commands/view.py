@@ -6,7 +6,8 @@ import argparse
 import webbrowser
 from pathlib import Path
 
-from tilefuse.commands import fuse_file
+from tilefuse.commands import fuse_file, outputs
+from tilefuse.view.page import SIGNATURE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    page = fuse_file.FuseFile(arguments).compile().view()
     path = arguments.output or Path(
         f"{'fusion' if arguments.file == '-' else Path(arguments.file).stem}.html"
     )
-    fuse_file.refuse_to_overwrite(path, arguments.file)
-    page.save(path)
+    output = outputs.Output(path, signature=None if arguments.output else SIGNATURE)
+    outputs.check([output], [fuse_file.source(arguments)])
+    page = fuse_file.FuseFile(arguments).compile().view()
+    with outputs.Drafts() as drafts:
+        page.save(drafts.of(path))
     print(f"Wrote {path}")
     if arguments.open:
         webbrowser.open(path.resolve().as_uri())

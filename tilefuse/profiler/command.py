@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from tilefuse.commands import outputs
 from tilefuse.fusion.errors import InputError, ScheduleError
 from tilefuse.options import Options, target_to_run
 from tilefuse.profiler import flags, kernels, measuring, problems, providers, report
@@ -27,6 +28,7 @@ _PROVIDERS = {
 }
 _LEADING = ("Problem", "Provider", "OperationKind", "Operation", "Disposition", "Status")
 _TRAILING = ("Bytes", "Flops", "Flops/Byte", "Runtime", "GB/s", "GFLOPs")
+_DEFAULT_PLOT = Path("roofline.png")
 _SIMULATOR_BYTES_PER_SECOND = 3.35e12  # an H100's, to give the plot a roof
 
 
@@ -56,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         Path,
         "draw a roofline (default: roofline.png)",
         nargs="?",
-        const="roofline.png",
+        const=_DEFAULT_PLOT,
         metavar="FILE",
     )
     add("device", str, "cuda, cuda:N, N or sim (default: a GPU if there is one)")
@@ -77,7 +79,7 @@ def _note(text: str) -> None:
     print(f"tilefuse: {text}", file=sys.stderr)
 
 
-def _label(problem: Problem) -> str:
+def _sizes(problem: Problem) -> str:
     return " ".join(f"{name}={value}" for name, value in problem.columns.items() if isinstance(value, int))
 
 
@@ -90,24 +92,45 @@ class _Sweep:
         self.card = card = target_to_run(asked, None).card
         self._options = Options(f"cuda:{card.ordinal}" if card else "sim", arguments.arch)
         self._torch = providers.import_torch(card) if "vendor" in arguments.providers else None
-        self._tables: list[dict[str, Any]] = [{}]
+        defaults = self._operation.problem(next(flags.sweep(self._operation.flags, {})))
+        self.columns = [*_LEADING, *defaults.columns, *kernels.COLUMNS, *_TRAILING]
+        self._table = [problems.Row()]
         if arguments.problems:
             required = [name for name in self._operation.sizes if not getattr(arguments, name)]
-            self._tables = problems.read(arguments.problems, self._operation.flags, required, _note)
+            self._table = problems.read(
+                arguments.problems, self._operation.flags, required, _note, self.columns
+            )
+        if any(row.label for row in self._table):
+            self.columns.append(report.LABEL)
+        self.is_complete = True  # whether each row of --problems has a result
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        given = vars(self._arguments)
-        points = (p for table in self._tables for p in flags.sweep(self._operation.flags, given | table))
-        for number, values in enumerate(points, 1):
-            try:
-                problem = self._operation.problem(values)
-            except InputError as error:
-                _note(f"problem {number}: {error}")
-                continue
-            for row in self._profile(problem):
-                yield {"Problem": number, "OperationKind": self._operation.name, **row}
+        number = 0
+        for listed in self._table:
+            place = f"{listed.place}: " if listed.place else ""
+            shared = {"OperationKind": self._operation.name}
+            shared |= {report.LABEL: listed.label} if listed.label else {}
+            has_result = False
+            for values in flags.sweep(self._operation.flags, vars(self._arguments) | listed.values):
+                number += 1
+                try:
+                    problem = self._operation.problem(values)
+                except InputError as error:
+                    _note(f"{place}problem {number}: {error}")
+                    continue
+                try:
+                    for row in self._profile(problem, place):
+                        has_result = True
+                        yield {"Problem": number, **shared, **row}
+                except Exception:
+                    if place:
+                        _note(f"{place}the sweep stops at this row")
+                    raise
+            if place and not has_result:
+                _note(f"{place}this row has no result. Correct it, or start the line with '#'.")
+                self.is_complete = False
 
-    def _providers(self, definition: Definition) -> list[Ours | Vendor]:
+    def _providers(self, definition: Definition, place: str) -> list[Ours | Vendor]:
         ours: dict[str, Ours] = {}
         problem, arguments = definition.problem, self._arguments
         for values in flags.sweep(kernels.FLAGS, vars(arguments)) if "ours" in arguments.providers else ():
@@ -116,17 +139,17 @@ class _Sweep:
                     provider = Ours(definition, params)
                     ours[provider.operation] = provider
             except ScheduleError as error:
-                _note(f"{_label(problem)}: {error.message}")
+                _note(f"{place}{_sizes(problem)}: {error.message}")
         if self._torch:
             vendor = Vendor(self._operation.vendor, problem, self._torch, str(self._options.device))
             if vendor.is_supported:
                 return [*ours.values(), vendor]
-            _note(f"{_label(problem)}: PyTorch has no call of {vendor.name} for this problem.")
+            _note(f"{place}{_sizes(problem)}: PyTorch has no call of {vendor.name} for this problem.")
         return list(ours.values())
 
-    def _profile(self, problem: Problem) -> Iterator[dict[str, Any]]:
+    def _profile(self, problem: Problem, place: str) -> Iterator[dict[str, Any]]:
         arguments, definition = self._arguments, Definition(problem, self._options)
-        if not (chosen := self._providers(definition)):
+        if not (chosen := self._providers(definition, place)):
             return
         if self.card:
             stages = (stage for one in chosen if isinstance(one, Ours) for stage in one.job.stages)
@@ -169,7 +192,16 @@ def _rates(problem: Problem, seconds: float) -> dict[str, float]:
 def _summary(row: dict[str, Any], operation: Operation) -> str:
     sizes = " ".join(f"{name}={row[name]}" for name in operation.sizes)
     speed = f"  {row['Runtime'] * 1e3:.1f} us  {row['GFLOPs'] / 1e3:.1f} TFLOP/s" if "Runtime" in row else ""
-    return f"{sizes}  {row['Disposition']}{speed}  {row['Operation']}"
+    label = " ".join(row[report.LABEL].split()) + "  " if report.LABEL in row else ""
+    return f"{label}{sizes}  {row['Disposition']}{speed}  {row['Operation']}"
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    written = [outputs.Output(arguments.output)] if arguments.output else []
+    if arguments.plot:
+        signature = report.PNG_SIGNATURE if arguments.plot is _DEFAULT_PLOT else None
+        written.append(outputs.Output(arguments.plot, "--plot", signature))
+    outputs.check(written, [arguments.problems] if arguments.problems else [])
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -180,25 +212,28 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(f"{operation.name} has no --{foreign[0]}. Use --operation={other.name}.")
     if arguments.append and not output:
         raise InputError("--append needs --output=FILE.csv.")
-    if output and arguments.problems and output.resolve() == arguments.problems.resolve():
-        raise InputError(f"--output={output} would overwrite --problems. Choose another file.")
+    _check_outputs(arguments)
     roofline = report.Roofline(arguments.plot) if arguments.plot else None
     sweep, rows = _Sweep(arguments), []
-    defaults = operation.problem(next(flags.sweep(operation.flags, {})))
-    columns = (*_LEADING, *defaults.columns, *kernels.COLUMNS, *_TRAILING)
-    with ExitStack() as files:
-        table = None
-        for row in sweep.rows():
-            # Not before the first row, so that a wrong value leaves earlier results as they are.
-            table = table or files.enter_context(report.table(output, columns, append=arguments.append))
-            table.add(row)
-            rows.append(row)
-            if output:
-                print(_summary(row, operation), flush=True)
-    if rows and not sweep.card:
-        _note("nothing was timed, as this is the simulator.")
-    if rows and roofline:
-        card = sweep.card
-        bandwidth = card.memory_bytes_per_second if card else _SIMULATOR_BYTES_PER_SECOND
-        roofline.draw(rows, card.name if card else "Simulator, with an H100's memory", bandwidth)
-    return 0 if rows and all(row["Disposition"] != "failed" for row in rows) else 1
+    with outputs.Drafts() as drafts:
+        try:
+            with closing(report.Table(output, sweep.columns, drafts, append=arguments.append)) as table:
+                for row in sweep.rows():
+                    table.add(row)
+                    rows.append(row)
+                    if output:
+                        print(_summary(row, operation), flush=True)
+            if rows and not sweep.card:
+                _note("nothing was timed, as this is the simulator.")
+            if rows and roofline:
+                card = sweep.card
+                title = card.name if card else "Simulator, with an H100's memory"
+                bandwidth = card.memory_bytes_per_second if card else _SIMULATOR_BYTES_PER_SECOND
+                roofline.draw(drafts.of(arguments.plot), rows, title, bandwidth)
+        except BaseException:  # an interrupted sweep keeps the rows that it has
+            drafts.set_aside()
+            raise
+        if rows and sweep.is_complete and all(row["Disposition"] != "failed" for row in rows):
+            return 0
+        drafts.set_aside()
+        return 1

@@ -4,42 +4,57 @@ from __future__ import annotations
 
 import csv
 import importlib
+import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from tilefuse.commands.outputs import Drafts
 from tilefuse.fusion.errors import InputError
+
+LABEL = "Label"
+PNG_SIGNATURE = re.compile(rb"\x89PNG.*tEXtSoftware\0tilefuse", re.DOTALL)
 
 
 class Table:
-    """Writes each row at once, so that an interrupted sweep keeps what it has."""
+    """Writes each row at once, so that an interrupted sweep keeps what it has. No row makes no file."""
 
-    def __init__(self, file: TextIO, columns: Sequence[str], *, has_header: bool = False) -> None:
-        self._file, self._has_header = file, has_header
-        self._writer = csv.DictWriter(file, columns, lineterminator="\n")
+    def __init__(self, path: Path | None, columns: Sequence[str], drafts: Drafts, *, append: bool) -> None:
+        self._path, self._columns, self._drafts, self._append = path, list(columns), drafts, append
+        self._file: TextIO | None = None
+        self._old = ""
+        if path and append and path.is_file():
+            self._old = path.read_text(encoding="utf-8-sig", errors="replace")
+        if self._old:
+            header = self._old.splitlines()[0].replace('"', "").split(",")
+            if header not in (self._columns, [*columns, LABEL]):
+                cause = (
+                    f"no column {LABEL} for" if [*header, LABEL] == self._columns else "other columns than"
+                )
+                raise InputError(f"{path} has {cause} these results. Choose another --output.")
+            self._columns = header
+
+    def _open(self) -> TextIO:
+        file = sys.stdout
+        if self._path:
+            path = self._path if self._append else self._drafts.of(self._path)
+            file = path.open("a", encoding="utf-8", newline="")
+        if not self._old:
+            csv.writer(file, lineterminator="\n").writerow(self._columns)
+        elif not self._old.endswith("\n"):
+            file.write("\n")
+        return file
 
     def add(self, row: Mapping[str, Any]) -> None:
-        if not self._has_header:
-            self._writer.writeheader()
-            self._has_header = True
-        self._writer.writerow({name: f"{v:.7g}" if isinstance(v, float) else v for name, v in row.items()})
+        self._file = self._file or self._open()
+        writer = csv.DictWriter(self._file, self._columns, lineterminator="\n")
+        writer.writerow({name: f"{v:.7g}" if isinstance(v, float) else v for name, v in row.items()})
         self._file.flush()
 
-
-@contextmanager
-def table(path: Path | None, columns: Sequence[str], *, append: bool) -> Iterator[Table]:
-    if path is None:
-        yield Table(sys.stdout, columns)
-        return
-    old = path.read_text(encoding="utf-8-sig", errors="replace") if append and path.is_file() else ""
-    if old and next(csv.reader(old.splitlines())) != list(columns):
-        raise InputError(f"{path} has other columns than these results. Choose another --output.")
-    with path.open("a" if append else "w", encoding="utf-8", newline="") as file:
-        if old and not old.endswith("\n"):
-            file.write("\n")
-        yield Table(file, columns, has_header=bool(old))
+    def close(self) -> None:
+        if self._path and self._file:
+            self._file.close()
 
 
 class Roofline:
@@ -54,9 +69,11 @@ class Roofline:
             raise InputError(f"--plot={path} has no known format. End it in .png, .svg or .pdf.")
         if not path.parent.is_dir():
             raise InputError(f"--plot={path}: there is no folder {path.parent}.")
-        self._path = path
+        self._format = path.suffix[1:].lower()
 
-    def draw(self, rows: Sequence[Mapping[str, Any]], title: str, bytes_per_second: float) -> None:
+    def draw(
+        self, path: Path, rows: Sequence[Mapping[str, Any]], title: str, bytes_per_second: float
+    ) -> None:
         """The slanted roof is the card's memory, and the flat one the best rate among the rows."""
         axes = self._figure.subplots()
         intensities = [row["Flops"] / row["Bytes"] for row in rows]
@@ -76,4 +93,5 @@ class Roofline:
         axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="TFLOP/s", title=title)
         axes.grid(alpha=0.3)
         axes.legend()
-        self._figure.savefig(self._path)
+        signed = {"metadata": {"Software": "tilefuse"}} if self._format == "png" else {}
+        self._figure.savefig(path, format=self._format, **signed)

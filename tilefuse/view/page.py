@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import os
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -20,6 +21,10 @@ from tilefuse.view.memory import draw_pipelines, draw_shared_memory
 from tilefuse.view.subject import Subject, origin, source_line
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"  # it loads nothing
+# The start of every page, by which `tilefuse view` knows one that it may replace.
+SIGNATURE = re.compile(
+    rb'<!doctype html><html lang="en"><head>(<meta [^>]*>)+<title>[^<]* \xc2\xb7 tilefuse</title><style>'
+)
 _NOTEBOOK_HEIGHT = 760
 _GRAPH_LEGEND = {"global": "global memory", "shared": "shared memory", "math": "MMA or reduction"}
 _GRAPH_LEGEND |= {"registers": "registers"}
