@@ -16,7 +16,8 @@ from tilefuse.runtime import driver
 from tilefuse.runtime.views import View, dense_strides
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
+_VERSION = 1, 1
 
 # DLPack's type code and width.
 _CODES = {
@@ -77,6 +78,12 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     if name == b"dltensor":
         return _Tensor.from_address(address), 0
     versioned = _Versioned.from_address(address)
+    major, minor = versioned.version
+    if major != _VERSION[0]:  # the other fields may then lie elsewhere
+        raise InputError(
+            f"was exported as DLPack {major}.{minor}, and tilefuse reads version {_VERSION[0]}. "
+            "Convert it to a PyTorch, CuPy or NumPy array."
+        )
     return versioned.tensor, versioned.flags
 
 
@@ -89,6 +96,7 @@ class Imported:
     view: View
     device: int | None
     writable: bool
+    is_copy: bool
 
 
 def import_tensor(value: Any) -> Imported:
@@ -100,7 +108,7 @@ def import_tensor(value: Any) -> Imported:
     options = {"stream": driver.LEGACY_STREAM} if on_card else {}
     try:
         try:
-            capsule = value.__dlpack__(max_version=(1, 1), **options)
+            capsule = value.__dlpack__(max_version=_VERSION, **options)
         except TypeError:  # an exporter from before DLPack 1.0
             capsule = value.__dlpack__(**options)
     except BufferError as error:
@@ -113,7 +121,8 @@ def import_tensor(value: Any) -> Imported:
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     pointer = (tensor.data or 0) + tensor.byte_offset
     view = View.at(pointer, shape, strides, dtype)
-    return Imported(capsule, pointer, view, ordinal if on_card else None, not flags & _READ_ONLY)
+    device = ordinal if on_card else None
+    return Imported(capsule, pointer, view, device, not flags & _READ_ONLY, bool(flags & _IS_COPIED))
 
 
 class Array:
@@ -145,8 +154,8 @@ class Array:
     ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("A tilefuse array exports only itself, on its own device.")
-        if self._device is not None and stream not in (None, driver.DEFAULT_STREAM, driver.LEGACY_STREAM):
-            self._memory.other_streams.add(stream)
+        if self._device is not None and stream is not None and stream not in driver.DEFAULT_STREAMS:
+            self._memory.share()
             if stream != -1:  # the consumer's way to ask for no ordering
                 with driver.card(self._device).current():
                     driver.order_streams(driver.DEFAULT_STREAM, stream)

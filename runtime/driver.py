@@ -6,7 +6,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,7 @@ from tilefuse.fusion.gpu import Gpu, typical_gpu
 
 DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # the default stream's other name, which DLPack uses
-PER_THREAD_STREAM = 2
+DEFAULT_STREAMS = DEFAULT_STREAM, LEGACY_STREAM
 _OLDEST_DRIVER = 13000  # NVRTC 13 makes cubins for CUDA 13
 _OLDEST_CAPABILITY = 80
 
@@ -154,7 +154,7 @@ def card(ordinal: int) -> Card:
 
 @contextmanager
 def outside_capture() -> Iterator[None]:
-    """Allow one-time work, such as loading a module, while a stream is being captured into a graph."""
+    """Allow work that belongs in no graph, such as loading a module, while a stream is being captured."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
     try:
@@ -169,13 +169,28 @@ def is_capturing(stream: int) -> bool:
     return bool(status) or state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
-def order_streams(first: int, then: int) -> None:
-    """Make later work on `then` wait for what `first` holds now."""
-    if first == then or {first, then} == {DEFAULT_STREAM, LEGACY_STREAM}:
-        return
+def is_captured(stream: int) -> bool:
+    """Whether work on this stream goes into a graph. The default stream's never does."""
+    return stream not in DEFAULT_STREAMS and bool(call(cu.cuStreamIsCapturing, stream))
+
+
+def record_event(stream: int) -> Any:
+    """An event for what the stream holds now. The caller destroys it."""
     event = call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     try:
-        call(cu.cuEventRecord, event, first)
+        call(cu.cuEventRecord, event, stream)
+    except DeviceError:
+        cu.cuEventDestroy(event)
+        raise
+    return event
+
+
+def order_streams(first: int, then: int) -> None:
+    """Make later work on `then` wait for what `first` holds now."""
+    if first == then or (first in DEFAULT_STREAMS and then in DEFAULT_STREAMS):
+        return
+    event = record_event(first)
+    try:
         call(cu.cuStreamWaitEvent, then, event, 0)
     finally:
         cu.cuEventDestroy(event)
@@ -187,16 +202,32 @@ class Allocation:
     def __init__(self, owner: Card, nbytes: int) -> None:
         with owner.current():
             self.pointer = int(call(cu.cuMemAllocAsync, max(1, nbytes), DEFAULT_STREAM))
-        self.other_streams: set[int] = set()  # those that may use it as well
-        weakref.finalize(self, _free, owner, self.pointer, self.other_streams).atexit = False
+        self._owner = owner
+        self._fences: list[int] = []
+        weakref.finalize(self, _free, owner, self.pointer, self._fences).atexit = False
+
+    def share(self) -> None:
+        """Let other streams use it too. It is then freed only after all the work that the card holds."""
+        if not self._fences:
+            with self._owner.current(), outside_capture():
+                self._fences.append(_fence())  # now, as the card may be full when the time comes
 
 
-def _free(owner: Card, pointer: int, other_streams: set[int]) -> None:
-    if _started_in != os.getpid():
-        return
-    # After a kernel's fault every call fails, and the error has been raised where it belongs.
-    if not cu.cuCtxPushCurrent(owner.context)[0]:
-        if other_streams:
-            cu.cuCtxSynchronize()  # those streams may have been destroyed, so they cannot be asked
-        cu.cuMemFreeAsync(pointer, DEFAULT_STREAM)
-        cu.cuCtxPopCurrent()
+def _fence() -> int:
+    """A byte whose cuMemFree waits for all streams, except those that are being captured.
+
+    A stream cannot be asked itself, as it may have been destroyed. cuCtxSynchronize and cuCtxRecordEvent
+    invalidate every capture in the context, whatever its mode.
+    """
+    return int(call(cu.cuMemAlloc, 1))
+
+
+def _free(owner: Card, pointer: int, fences: list[int]) -> None:
+    """Free an allocation at any moment, which may be in the middle of someone's capture."""
+    # After a fork or a kernel's fault every call fails, and the error is raised where it belongs.
+    with suppress(DeviceError), owner.current(), outside_capture():
+        if fences or is_capturing(DEFAULT_STREAM):
+            call(cu.cuMemFree, fences[0] if fences else _fence())
+            call(cu.cuMemFree, pointer)
+        else:
+            call(cu.cuMemFreeAsync, pointer, DEFAULT_STREAM)

@@ -34,18 +34,23 @@ class Tensor:
     view: View
     device: int | None  # a card, or the host
     writable: bool = True
+    is_copy: bool = False  # whether we see only a copy of its memory
 
 
-class _Borrowed(int):
+class Borrowed(int):
     """An address that keeps its memory alive."""
 
     owner: object
 
-    @staticmethod
-    def of(address: int, owner: object) -> _Borrowed:
-        borrowed = _Borrowed(address)
+    @classmethod
+    def of(cls, address: int, owner: object) -> Borrowed:
+        borrowed = cls(address)
         borrowed.owner = owner
         return borrowed
+
+
+class Foreign(Borrowed):
+    """An address whose library knows nothing of our stream, and may use the memory again once we let go."""
 
 
 class _Staged(int):
@@ -72,6 +77,8 @@ def deliver(outputs: Iterable[int]) -> None:
 class Library(ABC):
     """The text of an InputError from here continues a sentence that starts with the argument's name."""
 
+    has_graph_pools = False  # whether the graphs that it captures get memory of their own
+
     @abstractmethod
     def read(self, array: Any, key: list[Any], slots: list[Any]) -> None:
         """On every call: add the address to `slots`, and to `key` what determines `describe`."""
@@ -85,6 +92,14 @@ class Library(ABC):
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         return lambda: driver.DEFAULT_STREAM
+
+    def is_captured(self, stream: int) -> bool:
+        """Whether its current stream is being captured. A library's own test is faster than ours."""
+        return driver.is_captured(stream)
+
+    def allocates_for_graph(self) -> bool:
+        """During a capture: whether the allocator knows of it, and leaves what it gives out to the graph."""
+        return False
 
     def _packed_allocator(self, view: View, device: int | None) -> Allocator:
         allocate_bytes = self.allocator(view.stored, device)
@@ -133,7 +148,7 @@ class _NumPy(Library):
             (type(array), array.shape, array.strides, array.dtype, address & 15, array.flags.writeable)
         )
         if array.dtype not in _PACKED_TYPES:
-            slots.append(_Borrowed.of(address, array))
+            slots.append(Borrowed.of(address, array))
             return
         view = self.describe(array).view
         slots.append(staged := _Staged.of(array, view))
@@ -161,6 +176,8 @@ class _NumPy(Library):
 
 
 class _Torch(Library):
+    has_graph_pools = True
+
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         names = {dtype: dtype.numpy.name for dtype in DataType if dtype.bits >= 8}
@@ -230,6 +247,18 @@ class _Torch(Library):
             return partial(raw, device)
         return lambda: int(self._torch.cuda.current_stream(device).cuda_stream)
 
+    def is_captured(self, stream: int) -> bool:
+        return bool(self._torch.cuda.is_current_stream_capturing())
+
+    def allocates_for_graph(self) -> bool:
+        try:
+            self._torch.cuda.CUDAGraph.get_currently_capturing_graph()
+        except RuntimeError:  # another library began the capture
+            return False
+        except AttributeError:  # an older PyTorch cannot say, and nearly every capture is its own
+            pass
+        return True
+
 
 class _CuPy(Library):
     def __init__(self, cupy: Any) -> None:
@@ -264,18 +293,29 @@ class _CuPy(Library):
     def stream_getter(self, device: int) -> Callable[[], int]:
         return lambda: int(self._cupy.cuda.get_current_stream().ptr)
 
+    def is_captured(self, stream: int) -> bool:
+        return bool(self._cupy.cuda.runtime.streamIsCapturing(stream))
+
+    def allocates_for_graph(self) -> bool:
+        # These call cudaMallocAsync, which a capture records. The graph must then record the free too.
+        cuda = self._cupy.cuda
+        allocate = cuda.get_allocator()
+        pool = getattr(allocate, "__self__", None)
+        return allocate is cuda.malloc_async or isinstance(pool, cuda.MemoryAsyncPool)
+
 
 class _DLPack(Library):
     def read(self, array: Any, key: list[Any], slots: list[Any]) -> None:
         found = dlpack.import_tensor(array)
-        key.append((found.view, found.device, found.writable))
-        slots.append(_Borrowed.of(found.pointer, found.capsule))
+        key.append((found.view, found.device, found.writable, found.is_copy))
+        kind = Borrowed if isinstance(array, dlpack.Array) else Foreign
+        slots.append(kind.of(found.pointer, found.capsule))
 
     def describe(self, array: Any) -> Tensor:
         found = dlpack.import_tensor(array)
         if found.pointer % found.view.dtype.bytes:
             raise InputError("has elements that do not lie at multiples of their size. Pass a copy.")
-        return Tensor(self, found.view, found.device, found.writable)
+        return Tensor(self, found.view, found.device, found.writable, found.is_copy)
 
     def allocator(self, view: View, device: int | None) -> Allocator:
         if view.dtype.is_packed:

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.runtime import driver, launch, packing, scratch
+from tilefuse.fusion.errors import InputError
+from tilefuse.runtime import driver, launch, lifetimes, packing, scratch
 from tilefuse.runtime.job import Job
-from tilefuse.runtime.libraries import DLPACK, Allocator, Library, Tensor, deliver
+from tilefuse.runtime.libraries import DLPACK, Allocator, Borrowed, Foreign, Library, Tensor, deliver
 from tilefuse.runtime.views import View
 
 
@@ -38,15 +39,21 @@ class _Region:
 class Resources(Protocol):
     """What a runner needs of a `Library`."""
 
+    has_graph_pools: bool
+
     def allocator(self, view: View, device: int | None) -> Allocator: ...
 
     def stream_getter(self, device: int) -> Callable[[], int]: ...
+
+    def is_captured(self, stream: int) -> bool: ...
+
+    def allocates_for_graph(self) -> bool: ...
 
 
 class CardRunner:
     """The first of `libraries` allocates, and its current stream runs the kernels.
 
-    `zeros(nbytes, stream)` gives the address of scratch that holds zeros, in place of the card's arena.
+    `zeros` stands in for `get` of the card's `ZeroedArena`.
     """
 
     def __init__(
@@ -54,7 +61,7 @@ class CardRunner:
         job: Job,
         card: driver.Card,
         libraries: Sequence[Resources],
-        zeros: Callable[[int, int], int] | None = None,
+        zeros: Callable[[int, int, bool], int] | None = None,
     ) -> None:
         self._card, self._context = card, int(card.context)
         self._workspace, self._zeroed = _Region(), _Region()
@@ -63,9 +70,14 @@ class CardRunner:
         lead, *others = libraries
         made = job.outputs if job.allocates_outputs else ()
         self._allocators = [lead.allocator(view, card.ordinal) for view in made]
-        self._allocate_workspace = lead.allocator(
-            View.dense((self._workspace.nbytes,), DataType.UInt8), card.ordinal
+        self._allocate_workspace, self._allocate_zeroed = (
+            lead.allocator(View.dense((region.nbytes,), DataType.UInt8), card.ordinal)
+            for region in (self._workspace, self._zeroed)
         )
+        self._is_captured, self._allocates_for_graph = lead.is_captured, lead.allocates_for_graph
+        self._borrows = DLPACK in libraries
+        # PyTorch's results go the way of its own operators' results, which spares most calls the check.
+        self._minds_capture = self._borrows or bool(self._inner_slots) or not lead.has_graph_pools
         self._stream = lead.stream_getter(card.ordinal)
         self._other_streams = [library.stream_getter(card.ordinal) for library in others]
         self._zeros = zeros or scratch.arena(card).get
@@ -102,21 +114,52 @@ class CardRunner:
             results.append(array)
             slots.append(address)
         stream = self._stream()
+        others = self._wait_for_others(stream) if self._other_streams else ()
+        is_captured = self._minds_capture and stream > driver.LEGACY_STREAM and self._is_captured(stream)
+        workspace = None
         if self._inner_slots:
             slots += self._inner_slots
             if self._workspace.nbytes:
-                # Freed on return. The allocator hands it out again only to later work on this stream.
-                _workspace, address = self._allocate_workspace()
+                # Freed on return, unless a graph keeps it. Only later work on this stream can get it again.
+                workspace, address = self._allocate_workspace()
                 self._workspace.place(address, slots)
             if self._zeroed.nbytes:
-                self._zeroed.place(self._zeros(self._zeroed.nbytes, stream), slots)
-        for other in self._other_streams:
-            driver.order_streams(other(), stream)
+                if (zeros := self._zeros(self._zeroed.nbytes, stream, is_captured)) is None:
+                    _zeroed, zeros = self._allocate_zeroed()
+                    driver.call(cu.cuMemsetD8Async, zeros, 0, self._zeroed.nbytes, stream)
+                self._zeroed.place(zeros, slots)
         for start in self._launches:
             start(slots, stream)
-        for other in self._other_streams:
-            driver.order_streams(stream, other())
+        for other in others:
+            driver.order_streams(stream, other)
+        if is_captured:
+            self._give_to_graph(slots, [*results, workspace], stream)
+        elif self._borrows and (foreign := [slot for slot in slots if isinstance(slot, Foreign)]):
+            lifetimes.keep_until_done(foreign, stream)
         return results
+
+    def _wait_for_others(self, stream: int) -> list[int]:
+        """Order the stream after those of the other libraries, and return the ones that it waits for."""
+        others = [other() for other in self._other_streams]
+        captured = [other for other in others if driver.is_captured(other)]
+        if captured and stream in driver.DEFAULT_STREAMS:
+            raise InputError(
+                "A graph is being captured, but the first tensor's library works on the default stream, "
+                "which cannot be. Convert that tensor to the library that captures."
+            )
+        if captured or driver.is_captured(stream):
+            others = captured  # a graph cannot be ordered with work outside it
+        for other in others:
+            driver.order_streams(other, stream)
+        return others
+
+    def _give_to_graph(self, slots: list[Any], allocated: list[Any], stream: int) -> None:
+        """Keep alive the memory that its owner could hand out again while the graph can still be replayed."""
+        kept = [slot for slot in slots if isinstance(slot, Borrowed)]
+        if not self._allocates_for_graph():
+            kept += allocated
+        if kept:
+            lifetimes.keep_with_graph(kept, stream)
 
 
 class CopyingRunner:

@@ -57,6 +57,8 @@ class Rival:
 class Bench:
     """A stream of its own, with memory and graphs that last as long as the bench. Made by `bench`."""
 
+    has_graph_pools = True
+
     def __init__(self, card: driver.Card, cleanup: ExitStack) -> None:
         self.card, self._cleanup = card, cleanup
         self.stream = int(driver.call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
@@ -86,10 +88,16 @@ class Bench:
     def stream_getter(self, device: int) -> Callable[[], int]:
         return lambda: self.stream
 
+    def is_captured(self, stream: int) -> bool:
+        return driver.is_captured(stream)
+
+    def allocates_for_graph(self) -> bool:
+        return True
+
     def runner(self, job: Job) -> CardRunner:
         """Runs the job on the slots of `Operands`."""
         assert not job.allocates_outputs
-        return CardRunner(job, self.card, [self], zeros=lambda nbytes, stream: self._zeros(nbytes))
+        return CardRunner(job, self.card, [self], zeros=lambda nbytes, *_: self._zeros(nbytes))
 
     def capture(self, runner: CardRunner, operands: Operands, calls: int) -> Rival:
         runner(operands.slots(0))  # whatever happens only once stays out of the graph

@@ -26,6 +26,11 @@ def check_outputs(outs: Sequence[Argument], results: Sequence[View]) -> list[Vie
                 f"{out.name} has shape {list(view.shape)} and {view.dtype!r}, but the result has shape "
                 f"{list(result.shape)} and {result.dtype!r}."
             )
+        if out.tensor.is_copy:
+            raise InputError(
+                f"{out.name} exports a copy of itself through DLPack, so the result would not reach it. "
+                "Pass an array that shares its memory, or use the returned result."
+            )
         if not out.tensor.writable:
             raise InputError(f"{out.name} is read-only, or its elements are not aligned. Pass another array.")
         if view.is_conjugated:

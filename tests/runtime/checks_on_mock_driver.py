@@ -2,10 +2,15 @@
 
 import gc
 import os
+import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 
 import tilefuse
 from tilefuse import DataType, TensorSpec, cli, demo, ops
@@ -15,7 +20,7 @@ from tilefuse.fusion.gpu import RESIDENT_CLUSTERS
 from tilefuse.fusion.index import Var
 from tilefuse.fusion.parallel import MemoryType
 from tilefuse.options import Options, target_to_run
-from tilefuse.runtime import dlpack, driver, timing
+from tilefuse.runtime import dlpack, driver, scratch, timing
 from tilefuse.runtime.job import Code, Job, Stage
 from tilefuse.runtime.libraries import DLPACK
 from tilefuse.runtime.on_card import CardRunner
@@ -23,6 +28,7 @@ from tilefuse.runtime.views import View
 
 ROWS, PITCH = Var("rows"), Var("pitch")
 X = Buffer("x", DataType.BFloat16, MemoryType.Global)
+ONES = np.ones(8, np.float32)
 
 
 class OnStream(type(DLPACK)):
@@ -47,6 +53,15 @@ def runner(parameters, slots=((X, 0),), *, rows=100, libraries=(DLPACK,), tempor
     stage = Stage(Code(kernel, "sm_90a"), tuple(slots))
     job = Job((stage,), {ROWS: rows, PITCH: 72}, inputs, (), temporaries, False, {})
     return CardRunner(job, driver.card(0), libraries)
+
+
+@contextmanager
+def capture(stream):
+    """Gives a list, which holds the graph afterwards."""
+    graphs = []
+    driver.call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    yield graphs
+    graphs.append(driver.call(cu.cuStreamEndCapture, stream))
 
 
 @pytest.fixture
@@ -156,9 +171,9 @@ def test_another_librarys_stream_is_ordered_both_ways(recorder):
 def test_zeroed_scratch_belongs_to_a_stream_or_to_one_captured_launch(recorder):
     counters, library = Buffer("counters", DataType.Int32, MemoryType.Global), OnStream()
     run = runner([counters], libraries=[library], scratch=(Scratch(counters, ROWS, zeroed=True),))
-    recorder.capturing.add(0x30)
-    for library.stream in (0x30, 0x30, 0x10, 0x20, 0x10):
-        run([16])
+    with capture(0x30):
+        for library.stream in (0x30, 0x30, 0x10, 0x20, 0x10):
+            run([16])
     addresses = [launch.arguments[0] for launch in recorder.launches]
     assert addresses[4] == addresses[2]
     assert np.diff(sorted(addresses[:4])).min() >= 400
@@ -255,8 +270,153 @@ def test_mixed_devices_are_refused_before_any_launch(mock):
 
 
 def test_a_consumer_of_a_result_waits_for_it(mock):
-    tilefuse.jit(ops.relu)(on_card(np.ones(8, np.float32), 0)).__dlpack__(stream=0x40)
+    tilefuse.jit(ops.relu)(on_card(ONES, 0)).__dlpack__(stream=0x40)
     assert mock.waits == [(0x40, 0)]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+class Foreign:
+    """An array of a library that we know only through DLPack."""
+
+    def __init__(self, values):
+        self.array = on_card(values, 0)
+        self.__dlpack_device__ = self.array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+def test_dlpack_arrays_are_held_until_their_kernels_end(recorder):
+    x, out, relu = Foreign(ONES), Foreign(ONES), tilefuse.jit(ops.relu)
+    arrays = [weakref.ref(x.array), weakref.ref(out.array)]
+    recorder.busy.add(0)
+    relu(x, out=out)
+    del x, out
+    with capture(0x30):  # which asking about the kernels must not break
+        recorder.calls.clear()
+        assert eventually(lambda: recorder.calls.count("cuEventQuery") > 2)
+        assert all(array() for array in arrays) and recorder.busy
+        recorder.busy.clear()
+        assert eventually(lambda: "cuEventDestroy" in recorder.calls and not any(a() for a in arrays))
+        assert eventually(lambda: recorder.calls.count("cuMemFreeAsync") == 2)
+
+
+def test_a_chain_of_our_own_results_is_freed_in_stream_order(recorder):
+    x, relu = on_card(ONES, 0), tilefuse.jit(ops.relu)
+    first = weakref.ref(x)
+    recorder.busy.add(0)
+    x = relu(x)
+    assert first() is None and recorder.busy
+
+
+class Pool(OnStream):
+    """A library whose allocator knows nothing of captures."""
+
+    def __init__(self, stream):
+        super().__init__(stream)
+        self.given = []
+
+    def allocator(self, view, device):
+        def allocate():
+            array = np.empty(view.span, np.uint8)
+            self.given.append(weakref.ref(array))
+            return array, array.ctypes.data
+
+        return allocate
+
+
+@pytest.mark.parametrize("knows_captures", [False, True])
+def test_a_graph_owns_its_workspace_until_its_executable_is_destroyed(recorder, knows_captures):
+    temporary, pool = Buffer("temporary", DataType.Float, MemoryType.Global), Pool(0x30)
+    pool.allocates_for_graph = lambda: knows_captures
+    run = runner([temporary], [(X, 0), (temporary, 1)], temporaries=(1000,), libraries=[pool])
+    run([16])
+    with capture(0x30) as graphs:
+        run([16])
+    executable = driver.call(cu.cuGraphInstantiate, graphs[0], 0)
+    driver.call(cu.cuGraphDestroy, graphs[0])
+    eager, captured = pool.given
+    assert eager() is None and (captured() is None) == knows_captures
+    driver.call(cu.cuGraphExecDestroy, executable)
+    assert eventually(lambda: captured() is None)
+
+
+def test_a_graph_is_not_ordered_with_a_stream_outside_it(recorder):
+    with capture(0x30):
+        runner([X], libraries=[OnStream(0x30), OnStream(0)])([16])
+        with pytest.raises(tilefuse.InputError, match="first tensor's library works on the default stream"):
+            runner([X], libraries=[OnStream(0), OnStream(0x30)])([16])
+    assert recorder.waits == [] and len(recorder.launches) == 1
+
+
+@pytest.mark.parametrize("consumer", [None, 0x40])
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_a_result_is_freed_during_a_capture(mock, consumer, is_blocking):
+    array, address = dlpack.empty(View.dense((8,), DataType.Float), 0)
+    array.__dlpack__(stream=consumer)
+    mock.busy.add(0x40)
+    with capture(int(driver.call(cu.cuStreamCreate, int(not is_blocking)))):
+        del array
+    assert not mock.capture_is_broken and address not in mock.memory
+    assert consumer not in mock.busy
+
+
+@pytest.fixture
+def counters_on(recorder):
+    """Gives the address of the counters of a launch on a stream, from an arena that starts empty."""
+    scratch.arena.cache_clear()
+    counters, library = Buffer("counters", DataType.Int32, MemoryType.Global), OnStream()
+    run = runner([counters], libraries=[library], scratch=(Scratch(counters, ROWS, zeroed=True),))
+
+    def launch(stream):
+        library.stream = stream
+        run([16])
+        return recorder.launches[-1].arguments[0]
+
+    yield launch
+    scratch.arena.cache_clear()
+
+
+def test_counters_follow_the_stream_and_not_its_handle(recorder, counters_on):
+    addresses = [counters_on(0x10)]
+    del recorder.stream_ids[0x10]  # it is destroyed, and the next stream gets its handle
+    addresses.append(counters_on(0x10))
+    for _ in range(4):  # a thread that has ended leaves its id to the next
+        thread = threading.Thread(target=lambda: addresses.append(counters_on(2)))
+        thread.start()
+        thread.join()
+    assert len(set(addresses)) == 6
+
+
+def test_streams_without_end_take_bounded_memory(recorder, counters_on, monkeypatch):
+    monkeypatch.setattr(scratch, "MAX_STREAMS", 4)
+    monkeypatch.setattr(scratch, "_CHUNK_BYTES", 512)
+    first = [counters_on(stream) for stream in range(0x10, 0x14)]
+    gc.collect()
+    before = set(recorder.memory)
+    recorder.calls.clear()
+    for stream in range(0x20, 0x30):
+        assert counters_on(stream) not in first
+    assert recorder.calls.count("cuMemsetD8Async") == 16 and set(recorder.memory) == before
+    assert counters_on(0x10) == first[0]
+
+
+def test_a_graphs_counters_are_used_again_once_it_is_destroyed(counters_on):
+    def captured():
+        with capture(0x30) as graphs:
+            address = counters_on(0x30)
+        return address, graphs[0]
+
+    (first, graph), (second, _) = captured(), captured()
+    driver.call(cu.cuGraphDestroy, graph)
+    assert captured()[0] == first != second
+    assert captured()[0] not in (first, second)
 
 
 def test_copies_keep_the_misalignment_and_are_freed(mock):

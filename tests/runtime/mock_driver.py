@@ -14,6 +14,7 @@ import tempfile
 import threading
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
 CARDS = [(9, 0, 232448), (8, 6, 101376), (7, 5, 65536), (10, 3, 232448)]  # capability, shared memory
 SM_COUNT = 4
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 2, 201, 900
+NOT_READY, CAPTURE_IMPLICIT = 600, 906
+PER_THREAD = 2
 RELAXED = 2
 BIT_21 = 1 << 21
 CONTEXT = 0xC000  # plus the card's ordinal
@@ -81,6 +84,7 @@ class PerThread(threading.local):
     def __init__(self):
         self.contexts = []
         self.capture_mode = 0
+        self.stream_id = None
 
 
 class State:
@@ -89,6 +93,13 @@ class State:
         self.memory, self.functions, self.events = {}, {}, {}
         self.prepared = {}  # the kernel and the sizes of each launch configuration
         self.capturing = set()
+        self.blocking = set()  # the streams that are ordered with the default stream
+        self.capture_is_broken = False
+        self.busy = set()  # the streams whose work does not end until the host waits for it
+        self.stream_ids = {}
+        self.captures = {}  # the graph that each stream is being captured into
+        self.user_objects = {}  # the destructor of each, and the graphs that refer to it
+        self.stream_ordered = set()  # the addresses that cuMemAllocAsync gave
         self.simulates = True
         self.recording, self.graphs = (
             {},
@@ -175,6 +186,9 @@ def cuCtxGetCurrent(out):
 @exported("")
 def cuCtxSynchronize():
     assert driver.thread.contexts
+    if driver.capturing:
+        return break_capture(CAPTURE_UNSUPPORTED)
+    driver.busy.clear()
 
 
 @exported("p")
@@ -186,10 +200,38 @@ def cuThreadExchangeStreamCaptureMode(mode):
 @exported("pp")
 def cuStreamIsCapturing(stream, out):
     put(out, "i", stream in driver.capturing)
+    return CAPTURE_IMPLICIT * joins_a_capture(stream)
+
+
+@exported("ppppppp")
+def cuStreamGetCaptureInfo(stream, status, capture, graph, dependencies, edges, count):
+    put(status, "i", 1)
+    for out, value in ((capture, driver.captures[stream]), (graph, driver.captures[stream]), (count, 0)):
+        put(out, "Q", value)
+
+
+@exported("pp")
+def cuStreamGetId(stream, out):
+    assert stream not in driver.capturing
+    if stream == PER_THREAD:
+        driver.thread.stream_id = driver.thread.stream_id or next(driver.handles)
+        put(out, "Q", driver.thread.stream_id)
+    else:
+        put(out, "Q", driver.stream_ids.setdefault(stream, next(driver.handles)))
+
+
+def break_capture(status):
+    driver.capture_is_broken = True
+    return status
+
+
+def joins_a_capture(stream):
+    return stream in (0, 1) and bool(driver.capturing & driver.blocking)
 
 
 def forbidden_by_capture():
-    return CAPTURE_UNSUPPORTED * bool(driver.capturing and driver.thread.capture_mode != RELAXED)
+    is_forbidden = driver.capturing and driver.thread.capture_mode != RELAXED
+    return break_capture(CAPTURE_UNSUPPORTED) if is_forbidden else 0
 
 
 @exported("pp")
@@ -254,10 +296,25 @@ def cuMemAllocAsync(out, nbytes, stream):
     if nbytes > driver.free_bytes:
         return OUT_OF_MEMORY
     allocate(out, nbytes)
+    driver.stream_ordered.add(get(out, "Q")[0])
 
 
 @exported("pp")
 def cuMemFreeAsync(address, stream):
+    if joins_a_capture(stream):
+        return break_capture(CAPTURE_IMPLICIT)
+    return forbidden_by_capture() or free(address)
+
+
+@exported("p")
+def cuMemFree(address):
+    if address not in driver.stream_ordered:
+        driver.busy.clear()
+    return forbidden_by_capture() or free(address)
+
+
+def free(address):
+    driver.stream_ordered.discard(address)
     del driver.memory[address]
 
 
@@ -293,12 +350,13 @@ def cuMemcpyDtoDAsync(target, source, nbytes, stream):
 def cuStreamBeginCapture(stream, mode):
     driver.capturing.add(stream)
     driver.recording[stream] = []
+    driver.captures[stream] = next(driver.handles)
 
 
 @exported("pp")
 def cuStreamEndCapture(stream, out):
     driver.capturing.remove(stream)
-    graph = next(driver.handles)
+    graph = driver.captures.pop(stream)
     driver.graphs[graph] = driver.recording.pop(stream)
     put(out, "Q", graph)
 
@@ -307,7 +365,24 @@ def cuStreamEndCapture(stream, out):
 def cuGraphInstantiateWithFlags(out, graph, flags):
     executable = next(driver.handles)
     driver.graphs[executable] = driver.graphs[graph]
+    for _, owners in driver.user_objects.values():
+        if graph in owners:
+            owners.add(executable)
     put(out, "Q", executable)
+
+
+@exported("pppii")
+def cuUserObjectCreate(out, pointer, destructor, references, flags):
+    assert references == flags == 1
+    handle = next(driver.handles)
+    driver.user_objects[handle] = partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor), pointer), set()
+    put(out, "Q", handle)
+
+
+@exported("ppii")
+def cuGraphRetainUserObject(graph, user_object, references, flags):
+    assert references == flags == 1  # the caller's one reference moves to the graph
+    driver.user_objects[user_object][1].add(graph)
 
 
 @exported("pp")
@@ -324,11 +399,16 @@ def cuGraphLaunch(executable, stream):
 @exported("p")
 def cuGraphDestroy(graph):
     del driver.graphs[graph]
+    for handle, (destroy, owners) in list(driver.user_objects.items()):
+        owners.discard(graph)
+        if not owners:
+            del driver.user_objects[handle]
+            destroy()
 
 
 @exported("p")
 def cuGraphExecDestroy(executable):
-    del driver.graphs[executable]
+    cuGraphDestroy(executable)
 
 
 @exported("pipp")
@@ -340,7 +420,9 @@ def cuMemsetD8Async(target, value, nbytes, stream):
 
 @exported("pi")
 def cuStreamCreate(out, flags):
-    put(out, "Q", next(driver.handles))
+    put(out, "Q", stream := next(driver.handles))
+    if not flags:
+        driver.blocking.add(stream)
 
 
 @exported("p")
@@ -366,6 +448,11 @@ def cuEventRecord(event, stream):
 @exported("ppi")
 def cuStreamWaitEvent(stream, event, flags):
     driver.waits.append((stream, driver.events[event][0]))
+
+
+@exported("p")
+def cuEventQuery(event):
+    return forbidden_by_capture() or NOT_READY * (driver.events[event][0] in driver.busy)
 
 
 @exported("p")
@@ -491,5 +578,8 @@ def mock():
         record.clear()
     yield driver
     driver.capturing.clear()
+    driver.busy.clear()
+    was_broken, driver.capture_is_broken = driver.capture_is_broken, False
     driver.simulates, driver.milliseconds, driver.free_bytes = True, lambda name: 1.0, 1 << 40
     assert not driver.thread.contexts, "a context was left current"
+    assert not was_broken, "a call invalidated a capture"
