@@ -156,6 +156,9 @@ class BarrierRing(Ring):
         by_tma = [tv for tv in pipeline.tensors if copy_kind(tv) is Copy.Tma]
         self.bytes = sum(context.on_chip[tv].elements * tv.dtype.bytes for tv in by_tma)
         self.threads_write = len(by_tma) < len(pipeline.tensors)
+        # A barrier alone does not keep TMA from refilling a slot while ordinary loads from it are pending.
+        readers = (reader for tv in by_tma for reader in context.placement.readers[tv])
+        self.fences_reads = self.repeats and not all(map(uses_wgmma, readers))
         kinds = [kind for tv in by_tma for kind in tv.parallel.values()]
         is_multicast = any(isinstance(kind, Multicast) and not kind.rank.is_broadcast for kind in kinds)
         self.blocks = self.geometry.cluster if is_multicast else 1
@@ -229,7 +232,10 @@ class BarrierRing(Ring):
         barrier = self._at(
             self.empty, algebra.select(algebra.less(slot, lag), slot + self.stages - lag, slot - lag)
         )
-        lanes_read = [Call(ptx.WarpSync())] * (not all(map(uses_wgmma, self.readers)))
+        lanes_read = (
+            *[Call(ptx.FenceProxyAsync())] * self.fences_reads,
+            *[Call(ptx.WarpSync())] * (not all(map(uses_wgmma, self.readers))),
+        )
         if self.blocks == 1:
             return (*lanes_read, *when(algebra.equal(lane, 0), [Call(ptx.BarrierArrive(), (barrier,))]))
         return (

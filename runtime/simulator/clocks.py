@@ -3,7 +3,7 @@
 An agent is whatever touches memory: a thread, a warp as a whole, a warp's wgmmas, or the TMA loads that
 report to one mbarrier. Every access leaves a stamp, `time + agent`. A clock holds, for each agent, the time
 up to which its accesses are known to be over. Its second half holds the same for TMA and wgmma, which learn
-of ordinary writes only through a proxy fence.
+of ordinary accesses only through a proxy fence.
 
 Each warp has one clock. A thread that has synchronized without the rest of its warp also has a private one.
 """

@@ -80,15 +80,27 @@ class SharedMemory:
         stamps = self.writes[cells]
         if np.count_nonzero(stamps) < stamps.size:
             raise Fault(f"read of unwritten shared memory at {self._element(buffer, cells, stamps == 0)}")
-        late = self.clocks.unordered(stamps, actors, async_proxy=async_proxy)
+        self._require_order(buffer, "read", "write", cells, stamps, actors, async_proxy)
+
+    def _require_order(
+        self,
+        buffer: Buffer,
+        access: str,
+        other: str,
+        cells: Array,
+        stamps: Array,
+        actors: Actors,
+        needs_fence: bool,
+    ) -> None:
+        """Checks that an access follows the `other` accesses that left `stamps`."""
+        late = self.clocks.unordered(stamps, actors, async_proxy=needs_fence)
         if late is None:
             return
         if (racing := self.clocks.unordered(stamps, actors)) is not None:
-            self._race(buffer, "read", "write", cells, stamps, racing, actors)
-        writer = self.clocks.describe(_first(stamps, late))
+            self._race(buffer, access, other, cells, stamps, racing, actors)
         raise Fault(
-            f"missing proxy fence: {self._element(buffer, cells, late)} was written by {writer}, and no "
-            "fence.proxy.async lies between that write and this read",
+            f"missing proxy fence: {self._element(buffer, cells, late)} has no fence.proxy.async between the "
+            f"{other} by {self.clocks.describe(_first(stamps, late))} and this {access}",
             actors.thread_at(late),
         )
 
@@ -115,16 +127,16 @@ class SharedMemory:
             by_warp = np.broadcast_to(clocks.now + clocks.first_warp_agent + actors.warps, several.shape)
             reads[places[several]] = by_warp[several]
 
-    def write(self, buffer: Buffer, cells: Array, actors: Actors, stamps: Array | int) -> None:
+    def write(
+        self, buffer: Buffer, cells: Array, actors: Actors, stamps: Array | int, *, async_proxy: bool = False
+    ) -> None:
         """Checks and records a write. The caller moves the bytes."""
-        before = self.writes[cells]
-        if (late := self.clocks.unordered(before, actors)) is not None:
-            self._race(buffer, "write", "write", cells, before, late, actors)
-        for reads in self.reads.values():
+        self._require_order(buffer, "write", "write", cells, self.writes[cells], actors, async_proxy)
+        for kind, reads in self.reads.items():
             before = reads.take(cells, axis=1)
             if np.count_nonzero(before):
-                if (late := self.clocks.unordered(before, actors)) is not None:
-                    self._race(buffer, "write", "read", cells, before, late, actors)
+                needs_fence = async_proxy and kind == "load"  # wgmma and TMA read through the async proxy
+                self._require_order(buffer, "write", "read", cells, before, actors, needs_fence)
                 reads[:, cells] = 0
         self.writes[cells] = stamps
         after = self.writes[cells]

@@ -79,7 +79,7 @@ def load(
                 raise Fault(
                     f"missing fence: TMA uses mbarrier {barrier.name} with no FenceBarrierInit before it"
                 )
-            block.shared.write(to.buffer, cells, actors, now + barrier.agent)
+            block.shared.write(to.buffer, cells, actors, now + barrier.agent, async_proxy=True)
             visit = f"a TMA load by block {crew.block.index} can still write its {to.buffer.name}"
             block.visits[barrier.agent] = now, visit
             _send(crew, block, barrier, addresses, data, now + barrier.agent)

@@ -11,7 +11,7 @@ from kernels import assert_exact, integers, wide
 
 import tilefuse
 from examples import tutorial_matmul, tutorial_pointwise
-from tilefuse import MatmulParams, SimulationError, compiler
+from tilefuse import MatmulParams, SimulationError, compiler, ops
 from tilefuse.codegen import ptx
 from tilefuse.codegen.kernel_ir import Call, For, If, Let, Special, Store
 from tilefuse.codegen.lower import lower
@@ -35,6 +35,25 @@ def run_layer(sizes, **options):
 
 def hopper():
     run_layer((200, 456, 328), arch="sm_90a", schedule=tutorial_matmul.schedule)
+
+
+def run_in_one_block(function, *inputs):
+    """One block takes every tile, so that it fills each of its slots again."""
+    params = MatmulParams(cta_tile=(64, 64, 64), schedule="cooperative", cluster=(1, 1), stages=2, split_k=1)
+    program = tilefuse.jit(function, device="sim", arch="sm_90a", fuse="always", params=params).compile(
+        *inputs
+    )
+    with observe(resident_clusters=1):
+        assert_exact(program(*inputs), program.reference(*inputs))
+
+
+def side_input():
+    x, w, c = integers((192, 16), limit=1), integers((64, 16), limit=1), integers((192, 64), limit=1)
+    run_in_one_block(lambda x, w, c: ops.sum((x @ w.T) * c, 1), x, w, c)
+
+
+def prologue():
+    run_in_one_block(lambda x, w: ops.relu(x) @ w.T, integers((64, 192)), integers((64, 192), seed=1))
 
 
 def ampere():
@@ -119,6 +138,16 @@ BREAKS = {
     "barrier init fence": (hopper, drop(ptx.FenceBarrierInit), "missing fence.*FenceBarrierInit"),
     "cluster sync": (hopper, drop(ptx.ClusterSync), "uninitialized mbarrier.*in block 1"),
     "proxy fence": (hopper, drop(ptx.FenceProxyAsync), "missing proxy fence: out_smem"),
+    "proxy fence after loads": (
+        side_input,
+        drop(ptx.FenceProxyAsync),
+        "missing proxy fence: c_smem.* between the read by .* and this write",
+    ),
+    "proxy fence after ldmatrix": (
+        prologue,
+        drop(ptx.FenceProxyAsync),
+        "missing proxy fence: a_smem.* between the read by warp",
+    ),
     "warp sync": (hopper, drop(ptx.WarpSync), "race on out_smem"),
     "wgmma fence": (hopper, drop(ptx.WgmmaFence), "missing wgmma fence"),
     "last wgmma wait": (hopper, drop(ptx.WgmmaWait, pending=0), "missing wgmma wait: acc"),
@@ -153,9 +182,15 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("run", [hopper, ampere, pointwise])
+@pytest.mark.parametrize("run", [hopper, side_input, prologue, ampere, pointwise])
 def test_unbroken_kernel_is_right(run):
     run()
+
+
+def test_slots_that_only_wgmma_reads_need_no_proxy_fence():
+    x, params = integers((256, 256)), MatmulParams(smem_epilogue=False, split_k=1)
+    (kernel,) = tilefuse.jit(lambda x, w: x @ w.T).compile(x, x, arch="sm_90a", params=params).kernels
+    assert "tma_load" in kernel.kernel_ir and "fence_proxy" not in kernel.kernel_ir
 
 
 @pytest.mark.parametrize(("run", "change", "message"), BREAKS.values(), ids=BREAKS)
