@@ -11,9 +11,9 @@ from typing import Literal
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import Kind
-from tilefuse.fusion.exprs import MmaOp, Pointwise, Reduction, broadcast_index, rebuild
+from tilefuse.fusion.exprs import MmaOp, Pointwise, Reduction, View, broadcast_index, rebuild
 from tilefuse.fusion.tensor import TensorView
-from tilefuse.scheduler.reads import Reads, own_element, source_of, volume
+from tilefuse.scheduler.reads import Element, Reads, own_element, source_of, volume
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,16 @@ def pivot_of(total: TensorView) -> Pivot | None:
 
 def _is_statistic(shift: TensorView, total: TensorView) -> bool:
     """Whether `shift` comes from reductions other than products, and is the same for every term of a sum."""
-    if not shift.operands:
-        return False
-    reads = Reads.of({shift: broadcast_index(shift, own_element(total.logical))}).elements
+    reads = Reads.behind(shift, broadcast_index(shift, own_element(total.logical))).elements
     summed = {axis.var for axis in total.reduction_axes}
-    elements = [element for found in reads.values() for element in found]
-    is_constant = all(e is not None and all(summed.isdisjoint(i.vars) for i in e) for e in elements)
-    return is_constant and any(isinstance(tv.definition, Reduction) for tv in (shift, *reads))
+
+    def varies(tv: TensorView, element: Element | None) -> bool:
+        if element is not None and tv is shift and isinstance(tv.definition, View):
+            element = (tv.definition.valid_at(element),)  # it may expand a statistic, but not pad it
+        return element is None or any(not summed.isdisjoint(i.vars) for i in element)
+
+    is_constant = not any(varies(tv, element) for tv, found in reads.items() for element in found)
+    return is_constant and any(isinstance(tv.definition, Reduction) for tv in reads)
 
 
 def private_chain(total: TensorView) -> tuple[TensorView, ...]:

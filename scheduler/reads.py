@@ -155,17 +155,26 @@ class Reads:
     @staticmethod
     def of(roots: Mapping[TensorView, Element]) -> Reads:
         """`roots` gives each statement's position in its own logical domain."""
-
-        def ends_walk(tv: TensorView) -> bool:
-            return bool(tv.reduction_axes) or is_load(tv)
-
         reads = Reads()
         for root, element in roots.items():
             reads._visit(root, {element})
-        for tv in reversed(cone([operand for root in roots for operand in root.operands], ends_walk)):
-            if not ends_walk(tv):
-                reads._visit(tv, reads.elements[tv])
+        reads._walk([operand for root in roots for operand in root.operands])
         return reads
+
+    @staticmethod
+    def behind(value: TensorView, element: Element) -> Reads:
+        """What reading one element of a tensor evaluates, that element included."""
+        reads = Reads({value: {element}})
+        reads._walk([value])
+        return reads
+
+    def _walk(self, read: list[TensorView]) -> None:
+        def ends_walk(tv: TensorView) -> bool:
+            return bool(tv.reduction_axes) or is_load(tv)
+
+        for tv in reversed(cone(read, ends_walk)):
+            if not ends_walk(tv):
+                self._visit(tv, self.elements[tv])
 
     def _visit(self, tv: TensorView, elements: set[Element | None]) -> None:
         op = tv.definition

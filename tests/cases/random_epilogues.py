@@ -10,13 +10,15 @@ from tilefuse import FusionDefinition
 LENGTHS = [2, 5, 8, 16, 24, 33, 40, 64, 72, 130, 136, 264, 520]
 
 
-def script(seeds):
+def script(seeds, real_sizes=False):
     with FusionDefinition() as fd:
-        builder = _AroundProducts(fd, seeds[0])
+        builder = _AroundProducts(fd, seeds[0], real_sizes)
         for n, seed in enumerate(seeds[1:]):
             builder.step(random.Random(f"{seed} {n} {seeds[0]}"))
         fd.add_output(builder.values["x0"])
-        return builder.finish(random.Random(str(seeds)), fuse=["always"] * 4 + ["auto"])
+        return builder.finish(
+            random.Random(str(seeds)), fuse=["always"] * (1 if real_sizes else 4) + ["auto"]
+        )
 
 
 class _AroundProducts(Builder):
@@ -24,16 +26,19 @@ class _AroundProducts(Builder):
         self.dtype, self.wildness = self.rng.choice(["Half", "BFloat16"]), self.rng.choice([0, 0, 0.15])
         self.factors = []  # the left operand and the width of each product so far
         rows = self.rng.choice([[self.size(64)], [self.size(64)], [self.rng.choice([2, 3]), self.size(200)]])
-        return self.input([*rows, self.rng.choice([8, 24, 37, 64, 72])])
+        depth = self.size(math.prod(rows)) if self.real_sizes else self.rng.choice([8, 24, 37, 64, 72])
+        return self.input([*rows, depth])
 
     def size(self, beside=1):
+        if self.real_sizes:
+            return max(2, super().size(beside))
         return self.rng.choice([n for n in LENGTHS if n * beside <= 36_000] or [2])
 
     def kinds(self):
         if not self.factors:
             return [self.linear] * 3 + [self.grouped, self.binary, self.unary, self.normalize]
         after = [self.reduce, self.normalize, self.sibling, self.binary] * 2
-        return [*after, self.unary, self.view, self.halves, self.loss, self.linear, self.other]
+        return [*after, self.unary, self.view, self.halves, self.loss, self.distance, self.linear, self.other]
 
     def weight(self, n, k):
         w = self.input([n, k], self.dtype)
@@ -47,7 +52,12 @@ class _AroundProducts(Builder):
         self.factors.append((x, n, shape[-1]))
         w = self.weight(n, shape[-1])
         return self.rng.choice(
-            [f"{x} @ {w}.T", f"ops.linear({x}, {w}, {self.input([n])})", f"({w} @ {x}.mT).mT"]
+            [
+                f"{x} @ {w}.T",
+                f"ops.linear({x}, {w}, {self.input([n])})",
+                f"({w} @ {x}.mT).mT",
+                f"ops.matmul({x}, {w}.T, out_dtype=DataType.Float)",
+            ]
         )
 
     def grouped(self, x, shape, d):
@@ -68,6 +78,13 @@ class _AroundProducts(Builder):
     def halves(self, x, shape, d):
         half = shape[d] // 2
         return f"ops.narrow({x}, {d}, 0, {half}) * ops.narrow({x}, {d}, {half}, {half})"
+
+    def distance(self, x, shape, d):
+        """A sum of the form that an online variance or softmax has, with any value as its shift."""
+        operands = [x, self.partner(shape)]
+        self.rng.shuffle(operands)
+        terms = self.rng.choice(["({} - {}) ** 2", "ops.exp({} - {})"]).format(*operands)
+        return f"ops.sum({terms}, {d})"
 
     def loss(self, x, shape, d):
         rows = f"{x}.flatten(0, -2)" if len(shape) > 1 else f"{x}[None]"

@@ -9,7 +9,7 @@ import numpy as np
 from error_bounds import distance, reference_and_radii
 
 import tilefuse
-from tilefuse import DataType, DefinitionError, FusionDefinition, ops
+from tilefuse import DataType, DefinitionError, FusionDefinition, TensorSpec, ops
 from tilefuse.fusion.dtypes import Kind
 
 DTYPES = ["Half", "BFloat16", "Float"] * 4 + ["Double", "Bool", "Int8", "UInt8", "Short", "Int32", "Int"]
@@ -45,6 +45,30 @@ SIZES = [
     4100,
 ]
 MAX_ELEMENTS = 20_000  # of any tensor: a fusion then takes a fraction of a second to simulate
+# A fusion at the sizes of real models is compiled, and not run.
+REAL_SIZES = [
+    1,
+    1,
+    2,
+    3,
+    8,
+    12,
+    32,
+    64,
+    128,
+    197,
+    256,
+    768,
+    1000,
+    1024,
+    4096,
+    4096,
+    8192,
+    14336,
+    50257,
+    2**20,
+]
+MAX_REAL_ELEMENTS = 2**32
 NUMBERS = ["0", "1", "2", "-3", "0.5", "-1.25", "0.1", "True"]
 
 UNARY = """
@@ -65,12 +89,7 @@ def tensor(shape, dtype, values="integers", order=None, steps=None, pitch=0, off
     It starts `offset` elements past an aligned address. A step of 0 expands an axis.
     """
     numpy, rng = DataType[dtype].numpy, np.random.default_rng(seed)
-    order, steps = order or range(len(shape)), steps or [1] * len(shape)
-    strides, span = [0] * len(shape), 1
-    for d in reversed(order):
-        strides[d] = span * steps[d]
-        if steps[d]:
-            span, pitch = span * (max(shape[d], 1) * abs(steps[d]) + pitch), 0
+    strides, span = _strides_and_span(shape, order, steps, pitch)
     memory = np.zeros((span + offset) * numpy.itemsize + 256, np.uint8)
     buffer = memory[-memory.ctypes.data % 128 :][: (span + offset) * numpy.itemsize].view(numpy)
     buffer[:] = _values(rng, values, DataType[dtype], buffer.size)
@@ -78,6 +97,21 @@ def tensor(shape, dtype, values="integers", order=None, steps=None, pitch=0, off
         -stride * max(size - 1, 0) for stride, size in zip(strides, shape, strict=True) if stride < 0
     )
     return np.ndarray(shape, numpy, buffer, first * numpy.itemsize, [s * numpy.itemsize for s in strides])
+
+
+def spec(shape, dtype, values=None, order=None, steps=None, pitch=0, offset=0, seed=0):
+    """The shape and the strides of `tensor`, without its memory."""
+    return TensorSpec(shape, DataType[dtype], _strides_and_span(shape, order, steps, pitch)[0])
+
+
+def _strides_and_span(shape, order, steps, pitch):
+    order, steps = order or range(len(shape)), steps or [1] * len(shape)
+    strides, span = [0] * len(shape), 1
+    for d in reversed(order):
+        strides[d] = span * steps[d]
+        if steps[d]:
+            span, pitch = span * (max(shape[d], 1) * abs(steps[d]) + pitch), 0
+    return strides, span
 
 
 def _values(rng, values, dtype, count):
@@ -117,10 +151,10 @@ def check(function, inputs, out=None, **options):
     return radii
 
 
-def script(seeds):
+def script(seeds, real_sizes=False):
     """Defines `function`, `inputs`, `out` and `options`, given this module's names."""
     with FusionDefinition() as fd:
-        builder = Builder(fd, seeds[0])
+        builder = Builder(fd, seeds[0], real_sizes)
         for n, seed in enumerate(seeds[1:]):
             builder.step(random.Random(f"{seed} {n} {seeds[0]}"))
         fd.add_output(builder.values["x0"])
@@ -128,7 +162,7 @@ def script(seeds):
 
 
 def load(text):
-    names = {"ops": ops, "DataType": DataType, "tensor": tensor}
+    names = {"ops": ops, "DataType": DataType, "tensor": tensor, "spec": spec}
     exec(text, names)
     return names["function"], names["inputs"], names["out"], names["options"]
 
@@ -136,8 +170,11 @@ def load(text):
 class Builder:
     """Tries each step in a definition of its own, which tells the step's shape and dtype, or refuses it."""
 
-    def __init__(self, fd, seed):
-        self.fd, self.rng = fd, random.Random(seed)
+    def __init__(self, fd, seed, real_sizes):
+        self.fd, self.rng, self.real_sizes = fd, random.Random(seed), real_sizes
+        self.maker, self.max_elements = (
+            ("spec", MAX_REAL_ELEMENTS) if real_sizes else ("tensor", MAX_ELEMENTS)
+        )
         self.values, self.inputs, self.lines = {}, {}, {}
         self.dtype = self.rng.choice(DTYPES)
         self.data = self.rng.choice(["integers", "integers", "quarters", "normal", "special"])
@@ -155,8 +192,12 @@ class Builder:
         return self.rng.random() < probability
 
     def size(self, beside=1):
-        fitting = [size for size in SIZES if size * beside <= MAX_ELEMENTS]
+        fitting = [n for n in (REAL_SIZES if self.real_sizes else SIZES) if n * beside <= self.max_elements]
         return 0 if self.chance(0.02) else self.rng.choice(fitting or [1])
+
+    def fits(self, shape):
+        """An axis of size 0 counts as 1, since a reduction or a pad may make it so."""
+        return math.prod(max(size, 1) for size in shape) <= 2 * self.max_elements
 
     def shape(self, name):
         return [int(size) for size in self.values[name].shape]
@@ -178,7 +219,7 @@ class Builder:
         )
         values = self.data if values is None else values
         self.inputs[name] = (
-            f"tensor({shape}, {dtype!r}, {values!r}{self.layout(len(shape))}, seed={len(self.inputs)})"
+            f"{self.maker}({shape}, {dtype!r}, {values!r}{self.layout(len(shape))}, seed={len(self.inputs)})"
         )
         self.values[name] = self.fd.define_tensor(shape, dtype=DataType[dtype])
         return name
@@ -208,7 +249,7 @@ class Builder:
             except DefinitionError:
                 continue
             shapes = [map(int, value.shape), *map(self.shape, re.findall(r"\bx\d+", text))]
-            if all(map(_is_small, shapes)) and value.ndim <= 6:
+            if all(map(self.fits, shapes)) and value.ndim <= 6:
                 self.latest = f"t{len(self.lines)}"
                 self.values[self.latest], self.lines[self.latest] = value, text
                 return
@@ -349,7 +390,7 @@ class Builder:
         used = {"x0", *re.findall(r"\w+", " ".join(body))}
         inputs = {name: text for name, text in arguments.items() if name in used}
         outputs = [
-            f"tensor({self.shape(name)}, {self.values[name].dtype.name!r}"
+            f"{self.maker}({self.shape(name)}, {self.values[name].dtype.name!r}"
             f"{self.layout(self.values[name].ndim, is_output=True)})"
             for name in results
         ]
@@ -366,11 +407,6 @@ class Builder:
                 f"options = {options}",
             ]
         )
-
-
-def _is_small(shape):
-    """An axis of size 0 counts as 1, since a reduction or a pad may make it so."""
-    return math.prod(max(size, 1) for size in shape) <= 2 * MAX_ELEMENTS
 
 
 def _broadcasts(shape, to):

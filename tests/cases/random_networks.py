@@ -9,11 +9,13 @@ from tilefuse import FusionDefinition
 TYPES = ["Half", "BFloat16"] * 3 + ["Int8", "Float8_e4m3fn", "Float", "Double"]
 CHANNELS = [1, 3, 8, 8, 16, 16, 24, 32, 64, 72]
 SIDES = [1, 2, 4, 5, 7, 8, 12]
+REAL_CHANNELS = [1, 3, 24, 64, 64, 96, 128, 256, 320, 512, 2048]
+REAL_SIDES = [1, 7, 14, 28, 56, 64, 112, 224]
 
 
-def script(seeds):
+def script(seeds, real_sizes=False):
     with FusionDefinition() as fd:
-        builder = _AroundWindows(fd, seeds[0])
+        builder = _AroundWindows(fd, seeds[0], real_sizes)
         for n, seed in enumerate(seeds[1:]):
             builder.step(random.Random(f"{seed} {n} {seeds[0]}"))
         fd.add_output(builder.values["x0"])
@@ -23,8 +25,10 @@ def script(seeds):
 class _AroundWindows(Builder):
     def first_input(self):
         self.dtype, self.wildness = self.rng.choice(TYPES), self.rng.choice([0, 0, 0.1])
-        sides = self.rng.choices(SIDES, k=self.rng.choice([1, 2, 2, 2, 3]))
-        return self.input([self.rng.choice([1, 2, 3]), self.rng.choice(CHANNELS), *sides])
+        self.channels = REAL_CHANNELS if self.real_sizes else CHANNELS
+        sides = self.rng.choices(REAL_SIDES if self.real_sizes else SIDES, k=self.rng.choice([1, 2, 2, 2, 3]))
+        batch = self.rng.choice([1, 32, 256] if self.real_sizes else [1, 2, 3])
+        return self.input([batch, self.rng.choice(self.channels), *sides])
 
     def layout(self, rank, *, is_output=False):
         odd = super().layout(rank, is_output=is_output)
@@ -39,7 +43,7 @@ class _AroundWindows(Builder):
             return f"{x} * 2"
         batch, channels, *sides = shape
         groups = self.rng.choice([n for n in (1, 1, 1, 2, channels) if n and channels % n == 0])
-        others = groups * self.rng.choice([1, 1, 2] if groups == channels else CHANNELS)
+        others = groups * self.rng.choice([1, 1, 2] if groups == channels else self.channels)
         taps, stride, dilation = ([self.rng.choice(options) for _ in sides] for options in _GEOMETRIES)
         padding = [self.rng.choice([0, n // 2]) for n in taps]
         reach = [(n - 1) * step + 1 - 2 * pad for n, step, pad in zip(taps, dilation, padding, strict=True)]

@@ -1,10 +1,12 @@
 """Random fusions agree with the reference.
 
-TILEFUSE_TEST_FUSIONS sets how many each test builds in all. TILEFUSE_TEST_SHRINK=0 reports a failure as it
-was found. A failure prints a script that repeats it from this folder.
+TILEFUSE_TEST_FUSIONS sets how many each test builds in all, and TILEFUSE_TEST_REAL_SIZES how many are
+compiled at the sizes of real models. TILEFUSE_TEST_SHRINK=0 reports a failure as it was found. A failure
+prints a script that repeats it from this folder.
 """
 
 import os
+import random
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import random_networks
 from error_bounds import reference_and_radii
 from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from kernels import normal
+from kernels import ARCHS, normal
 from random_fusions import check, load, script
 
 import tilefuse
@@ -21,6 +23,7 @@ from tilefuse import ops
 
 SHARES = 14  # one for each worker of a parallel run
 FUSIONS = int(os.environ.get("TILEFUSE_TEST_FUSIONS", 2 * SHARES))
+REAL_SIZES = int(os.environ.get("TILEFUSE_TEST_REAL_SIZES", 12))
 PHASES = [Phase.generate] + [Phase.shrink] * (os.environ.get("TILEFUSE_TEST_SHRINK") != "0")
 
 
@@ -60,6 +63,19 @@ def test_nvrtc_accepts_a_random_fusion(share):
             assert kernel.cubin.startswith(b"\x7fELF")
 
     for_random_scripts(build, share, FUSIONS // 4)
+
+
+@pytest.mark.parametrize("number", range(REAL_SIZES))
+def test_a_random_fusion_compiles_at_the_sizes_of_real_models(number):
+    rng, scripts = random.Random(number), [script, random_epilogues.script, random_networks.script]
+    text = scripts[number % 3]([rng.getrandbits(32) for _ in range(rng.randint(3, 8))], real_sizes=True)
+    print(
+        f"from random_fusions import *\n{text}\ntilefuse.jit(function, **options).compile(*inputs, out=out)"
+    )
+    function, inputs, out, options = load(text)
+    for arch in ARCHS:
+        program = tilefuse.jit(function, device="sim", **options | {"arch": arch}).compile(*inputs, out=out)
+        assert all("__global__" in kernel.cuda_code for kernel in program.kernels)
 
 
 def test_the_tolerance_is_zero_for_exact_work_and_small_for_inexact_work():
