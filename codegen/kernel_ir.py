@@ -137,6 +137,7 @@ class Descriptor:
 class Special(Enum):
     Thread = "threadIdx.x"
     Block = "blockIdx.x"
+    WrappedBlock = "(i64)blockIdx.y * gridDim.x + blockIdx.x"
     Warp = "warp_index()"  # threadIdx.x / 32, in a form that the compiler knows to be the same for a warp
 
 
@@ -246,7 +247,7 @@ class Kernel:
     arch: str
     parameters: tuple[Parameter, ...]
     body: Body
-    blocks: Expr  # the grid is one-dimensional
+    blocks: Expr  # in one row, unless `wraps_grid`
     threads: int
     cluster: int = 1
     shared: dict[Buffer, int] = field(default_factory=dict)  # byte offsets from a base aligned to 1024
@@ -256,3 +257,4 @@ class Kernel:
     index_bits: int = 32
     min_blocks_per_sm: int = 1
     dependent_launch: bool = False  # it waits for the kernel before it by itself, and so may start early
+    wraps_grid: bool = False  # it may be launched as several rows of blocks, with some to spare

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilefuse.codegen.context import Context
+from tilefuse.codegen.grid import may_wrap, wrap_grid
 from tilefuse.codegen.hoist import hoist_divisions
 from tilefuse.codegen.kernel_ir import Body, Buffer, Kernel, Parameter, Temp
 from tilefuse.codegen.loops import build_loops
@@ -31,6 +32,7 @@ PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     lower_rings,  # ring operations -> mbarriers, cp.async groups and barriers
     fold_control,
     hoist_divisions,
+    wrap_grid,
     name_subexpressions,
     drop_unused,
 )
@@ -77,6 +79,7 @@ def lower(fusion: Fusion) -> Lowered:
         index_bits=fusion.index_bits,
         min_blocks_per_sm=fusion.min_blocks_per_sm,
         dependent_launch=fusion.dependent_launch,
+        wraps_grid=may_wrap(context),
     )
     return Lowered(kernel, inputs, outputs)
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilefuse.codegen import im2col, ptx
 from tilefuse.codegen.context import Context
-from tilefuse.codegen.kernel_ir import Argument, Body, Call, Ref, TensorMap
+from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, TensorMap
 from tilefuse.codegen.placement import refuse, tile_axes
 from tilefuse.codegen.rewrite import when
 from tilefuse.codegen.storage import TMA_SMEM_ALIGNMENT_BYTES, box_position
 from tilefuse.codegen.values import source
 from tilefuse.fusion import algebra
 from tilefuse.fusion.domain import IterDomain, Merge, Position, Split
+from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.exprs import CopyOp, Unfold, View
-from tilefuse.fusion.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
+from tilefuse.fusion.gpu import TMA_MAX_BOX_SIDE, TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES, VECTOR_BYTES
 from tilefuse.fusion.index import TRUE, ZERO, Expr, Var
 from tilefuse.fusion.memory import GlobalView, global_view
 from tilefuse.fusion.parallel import MemoryType, Multicast, Ranks, Threads
@@ -159,6 +160,23 @@ def _parameter(tv: TensorView, wanted: TensorMap, column: Expr, start: Ref, cont
     if wanted not in context.tensor_maps:
         context.tensor_maps.append(wanted)
     return context.tensor_maps[context.tensor_maps.index(wanted)]
+
+
+def check_tensor_maps(kernel: Kernel, sizes: Mapping[Var, int]) -> None:
+    """Raises `ScheduleError` if, at these sizes, a tensor is beyond the limits of its map."""
+    for tensor_map in (parameter for parameter in kernel.parameters if isinstance(parameter, TensorMap)):
+        buffer = tensor_map.buffer
+        extent = max(algebra.evaluate(e, sizes) for e in tensor_map.shape)
+        stride = max(algebra.evaluate(e, sizes) for e in tensor_map.strides) * buffer.dtype.bytes
+        if extent > TMA_MAX_EXTENT:
+            cause = f"it has an axis of {extent} elements, and 32-bit coordinates allow {TMA_MAX_EXTENT}"
+        elif stride > TMA_MAX_STRIDE_BYTES:
+            cause = f"it has a stride of {stride} bytes, and a tensor map allows {TMA_MAX_STRIDE_BYTES}"
+        else:
+            continue
+        raise ScheduleError(
+            f"TMA cannot address {buffer.name}: {cause}. Use Copy.Async or Copy.Plain in place of Copy.Tma."
+        )
 
 
 def _corner(tv: TensorView, e: Expr) -> Expr:

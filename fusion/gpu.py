@@ -11,12 +11,16 @@ WARP_THREADS = 32
 WARPGROUP_THREADS = 128
 MAX_BLOCK_THREADS = 1024
 MAX_CLUSTER_BLOCKS = 8
-MAX_GRID_BLOCKS = 2**31 - 1
+MAX_GRID_BLOCKS = 2**31 - 1  # in one row
+MAX_GRID_ROWS = 2**16 - 1
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS_PER_THREAD = 255
 VECTOR_BYTES = 16  # the widest load or store, and the alignment that TMA needs
 TMA_MAX_BOX_SIDE = 256
 TMA_MAX_RANK = 5
+# Coordinates are signed 32-bit integers, and the last tiles of a cluster may start past the tensor's end.
+TMA_MAX_EXTENT = 2**31 - 2**16
+TMA_MAX_STRIDE_BYTES = 2**40 - VECTOR_BYTES
 IM2COL_MAX_STEP = 8
 IM2COL_CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of corners and tap offsets, by the number of spatial axes
 SMEM_RESERVED_BYTES_PER_BLOCK = 1024  # the driver's own share
@@ -32,11 +36,16 @@ class Gpu:
     l2_bytes: int
     memory_bytes_per_second: float
     threads_per_sm: int = 2048
+    tma_reaches: bool = True  # false for a kernel whose tensors are beyond TMA's limits
 
     @property
     def is_hopper(self) -> bool:
         """Whether kernels may use TMA, wgmma, stmatrix and clusters."""
         return self.arch == "sm_90a"
+
+    @property
+    def has_tma(self) -> bool:
+        return self.is_hopper and self.tma_reaches
 
     @property
     def capability(self) -> int:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
+from tilefuse.codegen.grid import grid_shape
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp, TensorMap
 from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import DeviceError
-from tilefuse.fusion.gpu import MAX_GRID_BLOCKS, RESIDENT_CLUSTERS
+from tilefuse.fusion.gpu import MAX_GRID_BLOCKS, MAX_GRID_ROWS, RESIDENT_CLUSTERS
 from tilefuse.fusion.index import Var
 from tilefuse.runtime import cache as kernel_cache
 from tilefuse.runtime import driver, tensor_maps
@@ -108,15 +109,19 @@ class Launch:
         self._name, self._values = kernel.name, values
         self._lock = threading.Lock()
         self._fill_block(kernel, slots)
-        blocks = algebra.evaluate(kernel.blocks, values)
-        if blocks > MAX_GRID_BLOCKS:
-            raise DeviceError(f"{kernel.name} needs {blocks} blocks, and a grid holds {MAX_GRID_BLOCKS}.")
+        blocks, rows = grid_shape(kernel, algebra.evaluate(kernel.blocks, values))
+        if blocks > MAX_GRID_BLOCKS or rows > MAX_GRID_ROWS:
+            raise DeviceError(
+                f"{kernel.name} needs {blocks * rows} blocks, which is more than its grid holds. "
+                "Give each block more work, or call it on parts of the inputs."
+            )
         attribute = None
         if kernel.dependent_launch:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
         self._config = _config(blocks, kernel.threads, kernel.smem_bytes, attribute)
+        self._config.gridDimY = rows
         self._stream: int | None = None
         addresses = self._config.getPtr(), int(function.handle), ctypes.addressof(self._cells), None
         self._arguments = tuple(map(ctypes.c_void_p, addresses))

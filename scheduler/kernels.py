@@ -34,7 +34,7 @@ from tilefuse.scheduler.product import Product
 from tilefuse.scheduler.reads import Sizes, evaluate, volume
 from tilefuse.scheduler.reduction import Reductions
 from tilefuse.scheduler.segments import Segment
-from tilefuse.scheduler.specialize import Alignments, Divisors, IndexWidth, copy_fusion, refined
+from tilefuse.scheduler.specialize import Alignments, Divisors, IndexWidth, TmaReach, copy_fusion, refined
 from tilefuse.scheduler.windowed import Windowed
 
 # Of each kind of thing that a planner remembers. A sweep over every size stays far below it.
@@ -126,6 +126,8 @@ class Kernels:
         self._cached_joined = lru_cache(CACHE_ENTRIES)(self._joined)
         self.segment, self._options, self.workspace = segment, options, workspace
         self._alignments, self._index_width = Alignments(segment.fusion), IndexWidth(segment.fusion)
+        may_use_tma = segment.kind is MatmulGroup and segment.fusion.gpu.has_tma
+        self._tma_reach = TmaReach(segment.fusion) if may_use_tma else None
         self._cached_scheduler = lru_cache(CACHE_ENTRIES)(self._scheduler)
         self._cached_steps = lru_cache(CACHE_ENTRIES)(self._steps)
 
@@ -160,14 +162,19 @@ class Kernels:
         if self._row is not None and evaluate(self._row[0], sizes) <= self._row[1]:
             fixed = tuple((var, sizes[var]) for var in sorted(self._row[0].vars, key=lambda var: var.key))
         divisors, bits = self._alignments.divisors(sizes), self._index_width.bits(sizes, copies)
-        return self._cached_scheduler(divisors, bits, fixed)
+        is_beyond_tma = self._tma_reach is not None and not self._tma_reach.holds(sizes)
+        return self._cached_scheduler(divisors, bits, fixed, is_beyond_tma)
 
-    def _scheduler(self, divisors: Divisors, index_bits: int, fixed: Divisors) -> _Scheduler:
+    def _scheduler(
+        self, divisors: Divisors, index_bits: int, fixed: Divisors, is_beyond_tma: bool
+    ) -> _Scheduler:
         """`fixed` are sizes that the kernel is compiled for: those of a row that it holds whole."""
         fusion, kind = refined(self.segment.fusion, divisors), self.segment.kind
         if fixed:
             fusion = copy_fusion(fusion, {var: Const(size) for var, size in fixed})
         fusion.index_bits = index_bits
+        if is_beyond_tma:
+            fusion.gpu = replace(fusion.gpu, tma_reaches=False)
         if self._options.schedule is not None:
             return _ByHand(fusion, self._options.schedule)
         if kind is MatmulGroup:

@@ -9,8 +9,10 @@ from typing import TypeAlias
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.exprs import Iota, View
+from tilefuse.fusion.gpu import TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.index import Const, Expr, FloorDiv, Mod, Sum, Var
+from tilefuse.fusion.memory import global_view
 from tilefuse.fusion.tensor import Strided, TensorView
 from tilefuse.scheduler.reads import Access, Sizes, cone, evaluate, is_load, long_axes, own_element, volume
 
@@ -138,6 +140,22 @@ class IndexWidth:
         ]
         numbers = [_magnitude(number, sizes) for number in self._numbers]
         return 32 if max([max(*counts, *spans) * copies, *numbers]) < MAX_32_BIT_INDEX else 64
+
+
+class TmaReach:
+    """Decides whether a fusion's tensors are within the limits of a tensor map."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        # Its products' axes, and those of the views that they load: a flat output is stored by the former.
+        tensors = cone(fusion.mmas, lambda tv: False)
+        self._extents = {axis.extent for tv in tensors for axis in tv.logical}
+        views = filter(None, map(global_view, fusion.graph))
+        self._strides_bytes = {stride * view.base.dtype.bytes for view in views for stride in view.strides}
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(evaluate(extent, sizes) <= TMA_MAX_EXTENT for extent in self._extents) and all(
+            evaluate(stride, sizes) <= TMA_MAX_STRIDE_BYTES for stride in self._strides_bytes
+        )
 
 
 def _magnitude(e: Expr, sizes: Sizes) -> int:

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from tilefuse.codegen.kernel_ir import Buffer, Temp
 from tilefuse.codegen.lower import lower
+from tilefuse.codegen.tma import check_tensor_maps
 from tilefuse.fusion.errors import Error, ScheduleError
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.index import Var
@@ -53,7 +54,10 @@ class Compiler:
 
     def compile(self, sizes: Mapping[Var, int], *, is_capturing: bool = False) -> Compiled:
         with self._own_faults():
-            return replace(self._compile(sizes, is_capturing), sizes=sizes)
+            compiled = self._compile(sizes, is_capturing)
+            for stage in compiled.stages:
+                check_tensor_maps(stage.code.kernel, sizes)
+        return replace(compiled, sizes=sizes)
 
     @contextmanager
     def _own_faults(self) -> Iterator[None]:

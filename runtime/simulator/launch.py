@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilefuse.codegen.grid import grid_shape
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp, TensorMap
 from tilefuse.fusion import algebra, gpu
 from tilefuse.fusion.errors import SimulationError
@@ -61,8 +62,8 @@ def _run(
     sizes = {name: int(value) for name, value in values.items() if isinstance(name, Var)}
     for name, definition in kernel.derived.items():
         sizes[name] = _evaluate(definition, sizes)
-    blocks = _evaluate(kernel.blocks, sizes)
-    _check_limits(kernel, blocks)
+    blocks, rows = grid_shape(kernel, _evaluate(kernel.blocks, sizes))
+    _check_limits(kernel, blocks, rows)
     if kernel not in _programs:
         _programs[kernel] = Program(kernel)
     program = _programs[kernel]
@@ -74,7 +75,7 @@ def _run(
     }
     launch = _bind_memory(kernel, program, {**buffers, **scratch}, sizes)
     slots = _bind_scalars(kernel, program, values, sizes)
-    clusters = list(range(blocks // kernel.cluster))
+    clusters = list(range(rows * blocks // kernel.cluster))
     if rng is not None:
         rng.shuffle(clusters)
     time = TICK
@@ -99,7 +100,7 @@ def _evaluate(e: Expr, sizes: Mapping[Var, int]) -> int:
     return int(algebra.evaluate(e, sizes))
 
 
-def _check_limits(kernel: Kernel, blocks: int) -> None:
+def _check_limits(kernel: Kernel, blocks: int, rows: int) -> None:
     card = gpu.typical_gpu(kernel.arch)
     largest_cluster = gpu.MAX_CLUSTER_BLOCKS if card.capability >= 90 else 1
     for what, count, low, high in (
@@ -107,6 +108,7 @@ def _check_limits(kernel: Kernel, blocks: int) -> None:
         ("bytes of shared memory", kernel.smem_bytes, 0, card.smem_bytes_per_block),
         ("blocks in a cluster", kernel.cluster, 1, largest_cluster),
         ("blocks in the grid", blocks, 0, MAX_GRID_BLOCKS),
+        ("rows in the grid", rows, 1, gpu.MAX_GRID_ROWS),
     ):
         if not low <= count <= high:
             raise Fault(f"the launch has {count} {what}, and {kernel.arch} allows {low} to {high}")

@@ -32,6 +32,7 @@ BLOCKED = -1
 _SPECIAL: dict[ir.Special, Getter] = {
     ir.Special.Thread: lambda crew: crew.thread_index,
     ir.Special.Block: lambda crew: crew.block.index,
+    ir.Special.WrappedBlock: lambda crew: crew.block.index,
     ir.Special.Warp: lambda crew: crew.thread_index >> 5,
 }
 

@@ -10,11 +10,11 @@ import numpy as np
 from tilefuse.codegen.kernel_ir import TensorMap
 from tilefuse.fusion import algebra, gpu
 from tilefuse.fusion.index import Expr, Var
-from tilefuse.runtime.simulator.faults import Fault
+from tilefuse.runtime.simulator.faults import INT32_LIMIT, Fault
 from tilefuse.runtime.simulator.lanes import Array
 
 ALIGNMENT_BYTES = 16
-MAX_EXTENT = 2**32
+MAX_EXTENT = 2**31  # the driver takes twice that, but no coordinate reaches the rest
 MAX_STRIDE_BYTES = 2**40
 IM2COL_MAX_PIXELS = 1024
 IM2COL_MAX_STEP = 8
@@ -57,7 +57,7 @@ class EncodedMap:
             len(self.box) == (2 if self.is_im2col else self.rank), f"the box {self.box} has the wrong rank"
         )
         require(address % ALIGNMENT_BYTES == 0, "its base is misaligned: it must be a multiple of 16 bytes")
-        require(all(1 <= n <= MAX_EXTENT for n in self.shape), f"the extents {self.shape} must be 1 to 2**32")
+        require(all(1 <= n <= MAX_EXTENT for n in self.shape), f"the extents {self.shape} must be 1 to 2**31")
         require(self.strides[0] == self.element_bytes, "its innermost stride must be 1")
         for stride in self.strides[1:]:
             fits = 0 <= stride < MAX_STRIDE_BYTES and stride % ALIGNMENT_BYTES == 0
@@ -88,8 +88,13 @@ class EncodedMap:
                 lower < extent + upper, f"the corners {lower} and {upper} leave nothing of {extent} pixels"
             )
 
+    def _check_corner(self, corner: Sequence[int]) -> None:
+        fits = all(-INT32_LIMIT <= coordinate < INT32_LIMIT for coordinate in corner)
+        self._require(fits, f"the coordinates {list(corner)} must be signed 32-bit integers")
+
     def tile(self, corner: Sequence[int], *, store: bool = False) -> tuple[Array, Array]:
         """The offsets of the box's elements, in the order of shared memory, and which are in the tensor."""
+        self._check_corner(corner)
         outer = np.indices(self.box[:0:-1]).reshape(self.rank - 1, math.prod(self.box[1:]))[::-1]
         columns = self.shape[0]
         if store:  # the hardware clips a row only at a multiple of 16 bytes
@@ -98,6 +103,7 @@ class EncodedMap:
 
     def pixels(self, corner: Sequence[int], taps: Sequence[int]) -> tuple[Array, Array]:
         """As `tile`, for im2col: a walk through the window from `corner`, on across rows and images."""
+        self._check_corner(corner)
         limit = 1 << IM2COL_BITS[self.rank]
         self._require(all(0 <= tap < limit for tap in taps), f"the offsets {taps} must be 0 to {limit - 1}")
         advance, outer = np.arange(self.box[1]), []

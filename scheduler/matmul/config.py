@@ -234,7 +234,12 @@ class Config:
     @property
     def producer_registers(self) -> int:
         """Enough to work out tile coordinates without spilling, or the addresses of a gather."""
-        return 40 if all(load.layout.by_tma for load in self.problem.loads) else 104
+        wanted = 40 if all(load.layout.by_tma for load in self.problem.loads) else 104
+        return min(wanted, self.launch_registers)
+
+    @property
+    def launch_registers(self) -> int:
+        return min(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // self.threads // 8 * 8)
 
     @property
     def producer(self) -> Role | None:
@@ -244,7 +249,7 @@ class Config:
     @property
     def register_limit(self) -> int:
         """Of a thread that holds accumulators."""
-        at_launch = min(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // self.threads // 8 * 8)
+        at_launch = self.launch_registers
         if not self.hands_over_registers:
             return at_launch
         spare = (at_launch - self.producer_registers) * self.unit_threads

@@ -63,7 +63,7 @@ def loaded_view(operand: TensorView) -> GlobalView | None:
 
 def _has_tma(operand: TensorView) -> bool:
     """TMA feeds wgmma. A type that has only mma.sync is loaded as on Ampere."""
-    return operand.fusion.gpu.is_hopper and operand.dtype is not DataType.Double
+    return operand.fusion.gpu.has_tma and operand.dtype is not DataType.Double
 
 
 def _is_gathered(operand: TensorView) -> bool:

@@ -286,7 +286,7 @@ class Roles:
         whole_rows = run.extent.divisor * tv.dtype.bytes % VECTOR_BYTES == 0
         # It could not stop at the end of a group either.
         fits_tma = self.offsets is None and is_strided and whole_rows and view.tma_obstacle() is None
-        return Output(tv, found, OutputLayout(tv.dtype, side, vector, fits_tma))
+        return Output(tv, found, OutputLayout(tv.dtype, side, vector, fits_tma and tv.fusion.gpu.tma_reaches))
 
     @staticmethod
     def _is_one_stride(tv: TensorView, parts: list[IterDomain]) -> bool:

@@ -73,7 +73,8 @@ def _merges(roles: Roles, tv: TensorView, op: TensorView) -> list[list[int]] | N
         view, shape=roles.mma.extents, strides=tuple(strides[p[-1]] if p else ZERO for p in merges)
     )
     m, n = (flat.strides[roles.mma.axes.index(side)] for side in roles.sides)
-    return merges if m != 0 and m != 1 and n == 1 and flat.tma_obstacle() is None else None
+    fits_tma = tv.fusion.gpu.tma_reaches and flat.tma_obstacle() is None
+    return merges if m != 0 and m != 1 and n == 1 and fits_tma else None
 
 
 def _as_matrix(side: SideInput, mma: TensorView) -> tuple[TensorView, TensorView]:

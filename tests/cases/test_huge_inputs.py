@@ -1,12 +1,16 @@
-"""Inputs that are too big to simulate. Each has a small twin in test_ordinary_inputs.py."""
+"""Inputs that are too big to simulate. Each has a small twin in test_ordinary_inputs.py, or in
+test_beyond_32_bits.py."""
 
 import pytest
 from kernels import ARCHS
 
 import tilefuse
-from tilefuse import MatmulParams, ops
+from tilefuse import DataType, MatmulParams, ops
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("arch", ARCHS)]
+
+HUGE = 2**31 + 4096  # beyond TMA's coordinates, and beyond one row of a grid
+PARTS = [slice(start, start + 2**24) for start in range(0, HUGE, 2**24)]
 
 
 @pytest.fixture
@@ -21,6 +25,55 @@ def torch():
 
 def integers(torch, shape, dtype):
     return torch.randint(-2, 3, shape, device="cuda", dtype=dtype)
+
+
+def require_memory(torch, gibibytes):
+    if (free := torch.cuda.mem_get_info()[0] >> 30) < gibibytes:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory, and the card has {free}")
+
+
+@pytest.mark.parametrize("side", "MN")
+def test_a_product_with_a_side_of_2_to_the_31(torch, arch, side):
+    require_memory(torch, 67)
+    product, small = tilefuse.jit(lambda a, b: a @ b, arch=arch), integers(torch, (8, 8), torch.bfloat16)
+    assert torch.equal(product(small, small), small @ small)  # its kernel must not serve the next call
+    if side == "M":
+        tall = integers(torch, (HUGE, 8), torch.bfloat16)
+        got = product(tall, small)
+    else:
+        tall = integers(torch, (8, HUGE), torch.bfloat16).T
+        got = product(small.T, tall.T).T
+    assert all(torch.equal(got[part], tall[part].contiguous() @ small) for part in PARTS)
+
+
+def test_a_product_with_a_k_of_2_to_the_31(torch, arch):
+    require_memory(torch, 20)
+    a, b = (integers(torch, (2, HUGE), torch.bfloat16) for _ in range(2))
+    got = tilefuse.jit(lambda a, b: ops.matmul(a, b.T, out_dtype=DataType.Float), arch=arch)(a, b)
+    assert torch.equal(
+        got, sum((a[:, None, part] * b[:, part]).sum(2, dtype=torch.float32) for part in PARTS)
+    )
+
+
+def test_an_epilogue_that_reads_2_to_the_31_rows(torch, arch):
+    require_memory(torch, 39)
+    a, b = integers(torch, (HUGE, 8), torch.bfloat16), integers(torch, (8, 8), torch.bfloat16)
+    got = tilefuse.jit(lambda a, b: ops.sum((a @ b) * a, 1), arch=arch)(a, b)
+    assert all(torch.equal(got[part], ((a[part] @ b) * a[part]).sum(1)) for part in PARTS)
+
+
+def test_a_group_that_starts_at_row_2_to_the_31(torch, arch):
+    require_memory(torch, 67)
+    a, b = integers(torch, (HUGE, 8), torch.bfloat16), integers(torch, (2, 8, 8), torch.bfloat16)
+    got = tilefuse.jit(ops.grouped_mm, arch=arch)(a, b, torch.tensor([2**31, HUGE], device="cuda"))
+    assert all(torch.equal(got[part], a[part] @ b[part.start >> 31]) for part in PARTS)
+
+
+def test_a_batch_of_2_to_the_31_products(torch, arch):
+    require_memory(torch, 67)
+    a = integers(torch, (HUGE, 2, 2), torch.float32)
+    got = tilefuse.jit(lambda a: a @ a, arch=arch)(a)
+    assert all(torch.equal(got[part], (a[part, :, :, None] * a[part, None]).sum(2)) for part in PARTS)
 
 
 def test_more_than_2_to_the_31_elements(torch, arch):

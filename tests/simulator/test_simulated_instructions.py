@@ -179,7 +179,7 @@ def test_ldmatrix_and_stmatrix(count, transpose):
 X, Y = in_global("x", F16), in_global("y", F16)
 
 
-def tma_load(source, array, *integers, offset=0):
+def tma_load(source, array, *integers, offset=0, **options):
     """The box as it lies in shared memory."""
     size = int(np.prod(source.box))
     box, bar, result = in_shared("box", offset + size, F16), mbarriers("bar"), zeros(size, np.float16)
@@ -193,7 +193,7 @@ def tma_load(source, array, *integers, offset=0):
     ]
     body = [only(THREAD, 0, issue), call(ptx.WarpSync()), call(ptx.BarrierWait(), ref(bar), 0)]
     body.append(loop(INDEX, size, store(Y, INDEX, load(box, offset + INDEX)), start=THREAD, step=32))
-    run(kernel(body, shared=[box, bar]), {X: array, Y: result}, seed=0)
+    run(kernel(body, shared=[box, bar], **options), {X: array, Y: result}, seed=0)
     return result
 
 
@@ -245,6 +245,8 @@ def test_tma_store_clips_rows_exactly_and_columns_to_16_bytes():
         ({"offset": 4}, "base is misaligned"),
         ({"strides": (1, 60)}, "stride of 120 bytes"),
         ({"shape": (64, 0)}, "extents"),
+        ({"shape": (64, 2**31 + 1)}, "extents"),
+        ({"strides": (1, 2**39)}, f"stride of {2**40} bytes"),
         ({"box": (8, 257)}, "box side of 257"),
         ({"box": (4, 8)}, "inner side of 8 bytes"),
         ({"box": (64, 8), "swizzle": 64}, "swizzle of 64"),
@@ -257,6 +259,12 @@ def test_the_driver_refuses_a_tensor_map(options, message):
     bad = tensor_map(X, **{"shape": (64, 8), "box": (8, 8), **options})
     with pytest.raises(SimulationError, match=f"tensor map x_map of x: .*{message}"):
         run(kernel(parameters=[bad]), {X: zeros((8, 64), np.float16)})
+
+
+def test_tma_coordinates_are_32_bits_wide():
+    source, x = tensor_map(X, (64, 8), (8, 8)), zeros((8, 64), np.float16)
+    with pytest.raises(SimulationError, match=r"coordinates \[0, 2147483648\] must be signed 32-bit"):
+        tma_load(source, x, 0, 2**31, index_bits=64)
 
 
 def test_tma_needs_aligned_addresses():
