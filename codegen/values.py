@@ -6,10 +6,12 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tilefuse.codegen import ptx
 from tilefuse.codegen.context import Context
 from tilefuse.codegen.kernel_ir import (
     Apply,
     Buffer,
+    Call,
     FromIndex,
     Guarded,
     Let,
@@ -19,12 +21,13 @@ from tilefuse.codegen.kernel_ir import (
     Temp,
     Value,
 )
-from tilefuse.codegen.rewrite import guarded
+from tilefuse.codegen.rewrite import guarded, when
 from tilefuse.codegen.storage import box_position
 from tilefuse.fusion import algebra
 from tilefuse.fusion.domain import Position
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.exprs import (
+    Assertion,
     Constant,
     CopyOp,
     Gather,
@@ -206,6 +209,9 @@ class ValueWriter:
                 args = []
                 for operand in operands:
                     args.append((yield operand, broadcast_index(operand, index), guard))
+                if isinstance(function, Assertion):
+                    self.statements += when(guard, [Call(ptx.Assert(function), (args[1],), origin=(tv,))])
+                    return args[0]
                 if function == "cast":
                     return converted(args[0], tv.dtype)
                 if function == "convert":

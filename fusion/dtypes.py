@@ -8,6 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tilefuse.fusion.errors import DefinitionError
+
 
 class Kind(Enum):
     """Families of types, in the order in which they promote."""
@@ -16,6 +18,15 @@ class Kind(Enum):
     Integer = 1
     Float = 2
     Complex = 3
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            raise DefinitionError(
+                f"a DataType's kind is no letter, such as {other!r}. Ask `dtype.numpy.kind` for that."
+            )
+        return self is other
+
+    __hash__ = object.__hash__
 
 
 class DataType(Enum):
@@ -63,8 +74,31 @@ class DataType(Enum):
         """The type of what lies in memory: the byte around two 4-bit integers, or a complex number's part."""
         return _STORED.get(self, self)
 
+    def __eq__(self, other: object) -> bool:
+        """It also equals the same type of PyTorch and of NumPy."""
+        return self is other or (type(other) is not DataType and from_library(other) is self)
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"DataType.{self.name}"
+
+
+def from_library(dtype: object) -> DataType | None:
+    """The DataType that a dtype of PyTorch, NumPy, CuPy or JAX stands for, or its name. Otherwise None."""
+    if type(dtype).__module__ == "torch" and type(dtype).__name__ == "dtype":
+        dtype = str(dtype).removeprefix("torch.")
+    is_scalar_type = isinstance(dtype, type) and (
+        issubclass(dtype, np.generic | int | float | complex)
+        or isinstance(getattr(dtype, "dtype", 0), np.dtype)
+    )
+    if not (is_scalar_type or isinstance(dtype, str | np.dtype)):
+        return None
+    try:
+        found = np.dtype(dtype)  # type: ignore[call-overload]
+    except (TypeError, ValueError, SyntaxError):
+        return None
+    return next((ours for ours in DataType if ours.numpy == found), None)
 
 
 _STORED = {

@@ -27,23 +27,28 @@ def is_users(frame: FrameType) -> bool:
     return package not in ("tilefuse", "contextlib", "functools", "dataclasses")
 
 
-_replayed: ContextVar[Location | None] = ContextVar("replayed")
+_replayed: ContextVar[tuple[Location | None, str]] = ContextVar("replayed")
 
 
 @contextmanager
-def replaying(location: Location | None) -> Iterator[None]:
-    """For ops that another tracer recorded: the user's line is no longer on the stack."""
-    token = _replayed.set(location)
+def replaying(location: Location | None, operator: str) -> Iterator[None]:
+    """For an operator that another tracer recorded: the user's line is no longer on the stack."""
+    token = _replayed.set((location, operator))
     try:
         yield
     finally:
         _replayed.reset(token)
 
 
+def replayed_operator() -> str | None:
+    """The name that the user knows the running op by, if it stands for another library's."""
+    return _replayed.get((None, None))[1]
+
+
 def user_location() -> Location | None:
     """The line that is being replayed, or else the innermost caller outside tilefuse."""
     with suppress(LookupError):
-        return _replayed.get()
+        return _replayed.get()[0]
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_users(frame):
@@ -89,6 +94,10 @@ class InputError(Error):
 
 class SimulationError(Error):
     """The simulator caught a kernel doing something that a GPU leaves undefined."""
+
+
+class FailedAssertion(_LocatedError, SimulationError, InputError):
+    """Data broke a condition, such as the range of an index. On a card this is a device-side assertion."""
 
 
 class DeviceError(Error):

@@ -12,6 +12,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tilefuse.fusion import algebra
+from tilefuse.fusion.errors import FailedAssertion, Location
 from tilefuse.fusion.index import TRUE, ZERO, Expr, Var
 
 if TYPE_CHECKING:
@@ -89,9 +90,27 @@ class Iota:
     operands: tuple[()] = ()
 
 
+class Assertion(str):
+    """The function `(value, condition) -> value`, which fails where the condition is false.
+
+    Its text is its name, so two are the same function if they have the same message and line.
+    """
+
+    message: str
+    location: Location | None
+
+    def __new__(cls, message: str, location: Location | None) -> Assertion:
+        made = super().__new__(cls, f"assert[{location}: {message}]")
+        made.message, made.location = message, location
+        return made
+
+    def failure(self) -> FailedAssertion:
+        return FailedAssertion(f"{self.message}.", self.location)
+
+
 @dataclass(frozen=True, eq=False)
 class Pointwise:
-    """A function of `functions.FUNCTIONS`, element by element."""
+    """A function of `functions.FUNCTIONS`, or an `Assertion`, element by element."""
 
     function: str
     operands: tuple[TensorView, ...]
@@ -224,3 +243,7 @@ def beneath_views(tv: TensorView) -> TensorView:
 
 def has_role(tv: TensorView, role: ViewRole) -> bool:
     return isinstance(tv.definition, View) and tv.definition.kind == role
+
+
+def is_assertion(tv: TensorView) -> bool:
+    return isinstance(tv.definition, Pointwise) and isinstance(tv.definition.function, Assertion)

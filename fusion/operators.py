@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.instance_checks import shown_class
 
 if TYPE_CHECKING:
     from tilefuse.fusion.domain import IterDomain
@@ -31,6 +33,15 @@ def _method(name: str) -> Callable[..., TensorView]:
 def _operator(name: str) -> tuple[Callable[..., TensorView], Callable[..., TensorView]]:
     """An operator and its reflection."""
     return _method(name), lambda self, other: _op(name)(other, self)
+
+
+def _augmented(name: str, sign: str) -> Callable[..., TensorView]:
+    def method(self: TensorView, other: Any) -> TensorView:
+        from tilefuse.fusion.ops.in_place import update
+
+        return update(self, name, sign, other)
+
+    return method
 
 
 def _variadic(name: str) -> Callable[..., TensorView]:
@@ -74,6 +85,10 @@ class Operators:
     from_scalars = False  # computed from Python numbers alone, and so promoted as one
 
     __array_ufunc__ = None  # makes `array + tensor` call `__radd__`, which explains the mistake
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return shown_class(self, sys._getframe(1))
 
     @property
     def ndim(self) -> builtins.int:
@@ -147,6 +162,11 @@ class Operators:
             "Use an op, such as ops.sqrt in place of math.sqrt."
         )
 
+    def __getitem__(self, key: Any) -> TensorView:
+        """A list picks rows, and a tuple has one entry for each axis. Ops do not tell the two apart."""
+        picked: TensorView = _op("getitem")(self, (key,) if isinstance(key, list) else key)
+        return picked
+
     def __setitem__(self, key: object, value: object) -> None:
         raise DefinitionError(
             "a tensor of a fusion cannot be assigned to. Build a new one with ops.where or ops.cat."
@@ -165,11 +185,19 @@ class Operators:
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__ = _operator("bitwise_right_shift")
+    __iadd__, __isub__, __imul__ = _augmented("add", "+="), _augmented("sub", "-="), _augmented("mul", "*=")
+    __itruediv__, __ifloordiv__ = _augmented("div", "/="), _augmented("floor_divide", "//=")
+    __imod__, __ipow__ = _augmented("remainder", "%="), _augmented("pow", "**=")
+    __iand__, __ior__ = _augmented("bitwise_and", "&="), _augmented("bitwise_or", "|=")
+    __ixor__ = _augmented("bitwise_xor", "^=")
+    __ilshift__, __irshift__ = (
+        _augmented("bitwise_left_shift", "<<="),
+        _augmented("bitwise_right_shift", ">>="),
+    )
     __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "bitwise_not"))
     __lt__, __le__, __gt__, __ge__ = map(_method, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _equality("eq"), _equality("ne")
     __hash__ = object.__hash__
-    __getitem__ = _method("getitem")
 
     to, detach = map(_method, ("cast", "detach"))
     half, bfloat16, float, double = map(

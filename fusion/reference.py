@@ -17,6 +17,7 @@ from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.encodings import Conjugated
 from tilefuse.fusion.exprs import (
+    Assertion,
     Constant,
     CopyOp,
     Gather,
@@ -133,6 +134,10 @@ def _compute(tv: TensorView, operands: list[Array], shape: tuple[int, ...], size
             return operands[0]
         case Pointwise("cast"):
             return round_to(operands[0], tv.dtype)
+        case Pointwise(Assertion() as assertion):
+            if not operands[1].all():
+                raise assertion.failure()
+            return operands[0]
         case Pointwise(function):
             return _FUNCTIONS[function](*operands)
         case View() as view:

@@ -35,6 +35,11 @@ def failure(action: str, status: int) -> DeviceError:
             f"{action} failed with {name}. CUDA does not survive a fork: fork before the first use of the "
             "GPU, or use multiprocessing's 'spawn' start method."
         )
+    if name == "CUDA_ERROR_ASSERT":
+        return DeviceError(
+            f"{action} failed, because a kernel's assertion has failed: the driver has printed its op and "
+            "its line. The process can no longer use the card. Correct the data, and start again."
+        )
     kind = OutOfMemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
     return kind(f"{action} failed with {name}.")
 

@@ -188,7 +188,9 @@ class _Torch(Library):
         try:
             address = array.data_ptr()
             odd = not address or array.is_neg() or (array.is_conj() and "conjugated")
-            key.append((array.shape, array.stride(), array.dtype, array.device, address & 15, odd))
+            key.append(
+                (type(array), array.shape, array.stride(), array.dtype, array.device, address & 15, odd)
+            )
         except RuntimeError:
             self.describe(array)
             raise
@@ -307,7 +309,7 @@ class _CuPy(Library):
 class _DLPack(Library):
     def read(self, array: Any, key: list[Any], slots: list[Any]) -> None:
         found = dlpack.import_tensor(array)
-        key.append((found.view, found.device, found.writable, found.is_copy))
+        key.append((type(array), found.view, found.device, found.writable, found.is_copy))
         kind = Borrowed if isinstance(array, dlpack.Array) else Foreign
         slots.append(kind.of(found.pointer, found.capsule))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Gather, MmaOp, Reduction
+from tilefuse.fusion.exprs import Gather, MmaOp, Reduction, is_assertion
 from tilefuse.fusion.gpu import TMA_MAX_RANK
 from tilefuse.fusion.grouping import GroupedMmaOp
 from tilefuse.fusion.tensor import Strided, TensorView
@@ -158,6 +158,8 @@ class MatmulGroup(Group):
 
     def obstacle(self, tv: TensorView) -> str | None:
         waits = self._waits(tv)
+        if is_assertion(tv):
+            return "is an assertion, which would slow the tensor cores down"
         if tv.reduction_axes:
             return self._reduction_obstacle(tv)
         if len(waits) > 1:

@@ -8,10 +8,10 @@ and the reason is kept. A tensor that depends on no group is loose: each kernel 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion.exprs import Gather, Pointwise, View, has_role
+from tilefuse.fusion.exprs import Gather, Pointwise, View, has_role, is_assertion
 from tilefuse.fusion.extremes import contenders, is_extreme, is_narrow
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.tensor import Strided, TensorView
@@ -78,6 +78,7 @@ class Segmenter(Loader):
                 store_narrow_values(group, self.stored, self._home)
         self._drop_cheap_stores()
         self._round_stored_terms()
+        self._move_assertions_out_of_matmuls()
         for store in self.stored.values():
             store.memory = store.memory or self._natural_layout(store.value)
 
@@ -229,8 +230,31 @@ class Segmenter(Loader):
             if not value.reduction_axes:
                 self.fusion.define(value, Pointwise("cast", (value.cache_before(name=value.name),)))
 
-    def _computed_for(self, member: TensorView) -> list[TensorView]:
-        def is_loaded(tv: TensorView) -> bool:
-            return tv in self.stored and self.stored[tv].group.number < self._home[member].number
+    def _move_assertions_out_of_matmuls(self) -> None:
+        """A matmul's kernel leaves its assertions out, so another kernel must evaluate each in full."""
+        moved: dict[TensorView, None] = {}
+        for group in self.groups:
+            if isinstance(group, MatmulGroup):
+                computed = self._computed_in(group, [store.value for store in group.stores])
+                moved |= dict.fromkeys(filter(is_assertion, computed))
+        for tv in moved:
+            readers = {self._home.get(reader) for reader in tv.consumers if reader.reduction_axes}
+            readers |= {
+                self._home.get(total)
+                for step in tv.consumers
+                for total in step.consumers
+                if isinstance(step.definition, Pointwise) and total.reduction_axes
+            }
+            if not any(isinstance(group, RowGroup) for group in readers):
+                self.groups.append(group := Group(len(self.groups)))
+                reason = "it is an assertion, which would slow the tensor cores down"
+                group.stores.append(Store(tv, group, None, self._natural_layout(tv), reason))
 
-        return [tv for tv in cone(member.operands, is_loaded) if not is_loaded(tv)]
+    def _computed_for(self, member: TensorView) -> list[TensorView]:
+        return self._computed_in(self._home[member], member.operands)
+
+    def _computed_in(self, group: Group, values: Sequence[TensorView]) -> list[TensorView]:
+        def is_loaded(tv: TensorView) -> bool:
+            return tv in self.stored and self.stored[tv].group.number < group.number
+
+        return [tv for tv in cone(values, is_loaded) if not is_loaded(tv)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilefuse.fusion import algebra
+from tilefuse.fusion.exprs import is_assertion
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.index import Expr
 from tilefuse.fusion.tensor import Strided, TensorView
@@ -17,6 +18,8 @@ from tilefuse.scheduler.layouts import allocated_bytes
 from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
 from tilefuse.scheduler.pointwise import Elementwise
 from tilefuse.scheduler.reads import cone
+from tilefuse.scheduler.rewrite import replace_uses
+from tilefuse.scheduler.specialize import copy_fusion
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +89,10 @@ def _draft(whole: Fusion, group: Group, stored: Mapping[TensorView, Store]) -> _
         (value,) = fusion.import_tensors([store.value], known)
         name = f"{value.name}_out" if store.output is None else whole.outputs[store.output].name
         fusion.add_output(value, store.memory, name)
+    if isinstance(group, MatmulGroup) and (assertions := [*filter(is_assertion, fusion.tensors)]):
+        for tv in assertions:  # the segmenter has given each to another kernel
+            replace_uses(tv, tv.operands[0])
+        fusion = copy_fusion(fusion)
     return _Draft(fusion, group, sources)
 
 

@@ -17,8 +17,10 @@ from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import InputError
 from tilefuse.fusion.ops.context import Symbolic
 from tilefuse.fusion.tensor import TensorView
+from tilefuse.guards.values import constant_key
 from tilefuse.runtime.libraries import NUMPY, Tensor, reader_of
 from tilefuse.runtime.views import View, dense_strides
+from tilefuse.specialization import Specialization
 
 Reader: TypeAlias = Callable[[Any, list[Any], list[Any]], None]
 
@@ -122,7 +124,7 @@ def replace_inputs(value: Any, name: str, change: Callable[[str, Any], Any]) -> 
 
 
 def _read_float(value: Any, key: list[Any], slots: list[Any]) -> None:
-    key.append(float)
+    key.append(type(value))
     slots.append(float(value))
 
 
@@ -131,14 +133,23 @@ def _read_scalar(value: Scalar, key: list[Any], slots: list[Any]) -> None:
     slots.append(value.value)
 
 
+def _read_exact(value: Any, key: list[Any], slots: list[Any]) -> None:
+    key.append((type(value), value))  # 1, True and 1.0 are equal, but they promote differently
+
+
+def _read_itself(value: Any, key: list[Any], slots: list[Any]) -> None:
+    key.append(value)
+
+
 def _read_constant(value: Any, key: list[Any], slots: list[Any]) -> None:
-    # 1, True and 1.0 are equal, but they promote differently. A module's `eval()` changes what it computes.
-    key.append((type(value), value, getattr(value, "training", None) is True))
+    hash(value)  # refuses what is made to be changed, such as a set
+    key.append(constant_key(value))
 
 
 def _read_container(value: Any, key: list[Any], slots: list[Any]) -> None:
     is_dict = isinstance(value, dict)
-    key.append((type(value), tuple(value) if is_dict else len(value)))
+    names = tuple(name if type(name) is str else constant_key(name) for name in value) if is_dict else ()
+    key.append((type(value), len(value), names))
     for item in value.values() if is_dict else value:
         if isinstance(item, _FLOATS):
             key.append((type(item), float(item).hex()))  # so that -0.0 is not 0.0, and NaN is NaN
@@ -165,7 +176,8 @@ class _Readers(dict[type, Reader]):
         return reader
 
 
-_READERS = _Readers({Scalar: _read_scalar})
+_READERS = _Readers({Scalar: _read_scalar, Specialization: _read_itself, TensorSpec: _read_itself})
+_READERS.update((kind, _read_exact) for kind in (type(None), bool, int, str, DataType))
 
 
 def read(

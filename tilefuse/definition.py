@@ -17,7 +17,7 @@ from tilefuse.fusion.autodiff import pools  # noqa: F401  (its ops occur in the 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError, InputError, ScheduleError
 from tilefuse.fusion.habits import explaining_habits
-from tilefuse.fusion.ops.context import building
+from tilefuse.fusion.ops.context import building, require_current
 from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text import parser, printer
 from tilefuse.fusion.text.listing import Input, Listing
@@ -142,6 +142,7 @@ class FusionDefinition:
     def add_output(self, value: TensorView) -> None:
         self._require_open("add_output")
         self._listing.recording.add_output(value)
+        require_current(value, "the output")
 
     def compile(self, inputs: Sequence[Any], *, out: Any = None, **options: Any) -> Program:
         """Compile for these inputs, which may be TensorSpecs, without running."""

@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -30,16 +30,16 @@ from tilefuse.runtime.job import Job, Runner
 from tilefuse.runtime.libraries import NUMPY, Library
 from tilefuse.runtime.on_card import CardRunner, CopyingRunner, to_numpy
 from tilefuse.runtime.on_simulator import SimulatorRunner
+from tilefuse.runtime.packing import Packed
 from tilefuse.runtime.views import View
 from tilefuse.scheduler.aliasing import can_overwrite
 from tilefuse.scheduler.plan import MatmulSegment
 from tilefuse.specialization import Layout
-from tilefuse.tracing import MAX_TRACES, Outputs, Source, Trace, Traces, remember, stride_values
+from tilefuse.trace_cache import MAX_PREPARED_CALLS, MAX_TRACES, PreparedCalls, Traces, remember
+from tilefuse.tracing import Outputs, Source, Trace, stride_values
 
 if TYPE_CHECKING:
     from tilefuse.autograd.eager import Differentiable
-
-MAX_PREPARED_CALLS = 4096  # a few KiB of host memory each; enough for every token count of a server
 
 # By a name of their own, which is how a graph of torch.compile refers to one.
 DISPATCHERS: weakref.WeakValueDictionary[str, Dispatcher] = weakref.WeakValueDictionary()
@@ -111,10 +111,12 @@ class Dispatcher:
         self._serial = f"{source.name}_{next(_SERIALS)}"
         DISPATCHERS[self._serial] = self
         self._lock = threading.RLock()  # over all but the warm path, which only reads `_prepared`
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        self._prepared: PreparedCalls[_Prepared] = PreparedCalls()
         self._neighbours: dict[tuple[Any, ...], overlap.Neighbours] = {}
-        self._traces = Traces(source, Trace)
-        self._compilers: dict[tuple[Fusion, Target], Compiler] = {}
+        self._traces = Traces(source, Trace, self._prepared.forget)
+        self._compilers: MutableMapping[Trace, dict[tuple[Fusion, Target], Compiler]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
         if (torch := sys.modules.get("torch")) is not None:
@@ -134,10 +136,15 @@ class Dispatcher:
                 (args, kwargs, out) if kwargs or out is not None else args
             ):
                 return self.differentiable.run(args, kwargs, out)
+        prepared: _Prepared | None
         try:
             key, slots = arguments.read(args, kwargs, out)
-            if out is None:
-                prepared = self._prepared.get(key)
+            if out is None:  # `self._prepared.get(key)`, without the call
+                for trace, prepared in self._prepared.table.get(key, ()):  # noqa: B007
+                    if not trace.is_stale():
+                        break
+                else:
+                    prepared = None
             else:  # how the arrays overlap is a matter of their addresses, which the key leaves out
                 neighbours = self._neighbours.get(key)
                 prepared = self._prepared.get((key, neighbours.contacts(slots))) if neighbours else None
@@ -154,7 +161,9 @@ class Dispatcher:
             return prepared.pack(made)
         outs = out if isinstance(out, list | tuple) else (out,)
         if torch is not None:  # so that a backward pass that saved one of these refuses its new values
-            torch.autograd.graph.increment_version([x for x in outs if isinstance(x, torch.Tensor)])
+            torch.autograd.graph.increment_version(
+                [x for x in map(_data, outs) if isinstance(x, torch.Tensor)]
+            )
         return prepared.pack(outs)
 
     @cached_property
@@ -227,9 +236,10 @@ class Dispatcher:
                 )
         for variables, view in zip(variant.output_strides, bound.outputs, strict=True):
             sizes |= stride_values(variables, view)
-        if (compiler := self._compilers.get((fusion, target))) is None:
+        compilers = self._compilers.setdefault(bound.trace, {})
+        if (compiler := compilers.get((fusion, target))) is None:
             compiler = Compiler(fusion, target, self.options)
-            remember(self._compilers, (fusion, target), compiler, MAX_TRACES)
+            remember(compilers, (fusion, target), compiler, MAX_TRACES)
         return compiler, sizes
 
     def _job(self, bound: _Bound, target: Target, contacts: overlap.Contacts) -> tuple[Compiled, Job]:
@@ -269,8 +279,12 @@ class Dispatcher:
             return prepared
         if bound.outs:
             remember(self._neighbours, key, neighbours, MAX_PREPARED_CALLS)
-        remember(self._prepared, (key, contacts) if bound.outs else key, prepared, MAX_PREPARED_CALLS)
+        self._prepared.add((key, contacts) if bound.outs else key, bound.trace, prepared)
         return prepared
+
+
+def _data(array: Any) -> Any:
+    return array.data if type(array) is Packed else array
 
 
 def _requires_grad(values: Iterable[Any]) -> bool:

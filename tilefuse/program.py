@@ -69,10 +69,18 @@ class Program:
         adapt: Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]] | None = None,
     ) -> None:
         self._dispatcher, self._compiled, self._adapt = dispatcher, compiled, adapt
+        self.__wrapped__: Any = dispatcher.source.function  # guards follow it if a traced function calls this
         pairs = zip(compiled.plan.steps, compiled.stages, strict=True)
         self.kernels = [CompiledKernel(step, stage.code) for step, stage in pairs]
 
-    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def bound_to(self, instance: object) -> Program:
+        """The program of a method, which no longer takes `self`."""
+        program = Program(self._dispatcher, self._compiled, lambda args, kwargs: (instance, *args))
+        program.__wrapped__ = self.__wrapped__.__get__(instance)
+        return program
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        out = self._dispatcher.source.take_out(kwargs)
         inputs = self._adapt(args, kwargs) if self._adapt else args
         try:
             return self._dispatcher.run(inputs, kwargs, out)

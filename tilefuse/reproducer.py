@@ -11,13 +11,14 @@ from tilefuse.arguments import Argument, TensorSpec
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.instance_checks import showing
 from tilefuse.fusion.ops.context import building, map_leaves
 from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.fusion.text.printer import write
 from tilefuse.options import Options
 from tilefuse.specialization import Layout
-from tilefuse.tracing import Call, Source, identifier
+from tilefuse.tracing import Call, Classes, Source, identifier
 
 
 class ListedSource(Source):
@@ -57,10 +58,11 @@ def _trace_either(source: Source, call: Call) -> Listing:
 
 def trace(source: Source, call: Call, *, is_symbolic: bool) -> Listing:
     """Calls a function once more, to note its op calls."""
-    listing = Listing()
+    listing, inputs = Listing(), []
 
     def declare(name: str, value: Any) -> TensorView:
         argument, word = arguments.describe(name, value), re.sub(r"^(?=\d)", "_", identifier(name))
+        inputs.append(argument)
         if argument.view is None:
             return listing.add_input(Input(word, argument.dtype, None))
         actual, order = argument.view.shape, Layout.of(argument.view).order
@@ -71,7 +73,7 @@ def trace(source: Source, call: Call, *, is_symbolic: bool) -> Listing:
         return listing.add_input(Input(word, argument.dtype, shape, options))
 
     traced = call.with_inputs(declare)
-    with building(listing.fusion, listing.recording):
+    with building(listing.fusion, listing.recording), showing(Classes(inputs)):
         returned = source(*traced.args, **traced.kwargs)
     map_leaves(lambda value: None if value is None else listing.recording.add_output(value), returned)
     return listing

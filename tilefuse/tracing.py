@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import threading
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from tilefuse.arguments import Argument, describe, is_tensor, map_leaves, read, replace_inputs
+import numpy as np
+
+from tilefuse.arguments import Argument, TensorSpec, is_tensor, map_leaves, replace_inputs
 from tilefuse.fusion import algebra
+from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.errors import DefinitionError, InputError
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.habits import explaining_habits
 from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.ops.context import building
+from tilefuse.fusion.instance_checks import showing
+from tilefuse.fusion.ops.context import building, require_current
+from tilefuse.fusion.ops.promotion import is_weak
 from tilefuse.fusion.tensor import Strided, TensorView
+from tilefuse.guards.libraries import is_torch
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View
 from tilefuse.specialization import Layout, Specialization
-
-MAX_TRACES = 256
 
 
 class Source(ABC):
@@ -32,6 +36,12 @@ class Source(ABC):
     is_known_valid: bool  # whether an error in tracing it is the inputs' fault
     # For a definition that is cut from a trace: each result's memory order. Its ops run in the order given.
     result_orders: Sequence[Order | None] | None = None
+    function: Callable[..., Any] | None = None  # the user's, whose outside state a trace must guard
+    keywords: frozenset[str] = frozenset()  # the names that it takes arguments by
+
+    def take_out(self, kwargs: dict[str, Any]) -> Any:
+        """Removes `out=` from a call's keywords, unless the function has such a parameter itself."""
+        return None if "out" in self.keywords else kwargs.pop("out", None)
 
     @abstractmethod
     def names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
@@ -82,6 +92,34 @@ def identifier(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_") or "unnamed"
 
 
+class Classes:
+    """The class that `isinstance` sees for each traced value: that of the argument, or of the results."""
+
+    def __init__(self, inputs: Sequence[Argument]) -> None:
+        self.of_inputs = tuple(map(_class_of, inputs))
+        self.was_asked = False
+        first = next((a for a in inputs if a.view and not a.dtype.is_packed), None)
+        self._of_results = np.ndarray if first is None else _class_of(first)
+        if first is not None and is_torch(first.value, "Tensor"):  # not a Parameter
+            self._of_results = sys.modules["torch"].Tensor
+
+    def __call__(self, value: object) -> type:
+        if not isinstance(value, TensorView):
+            return int
+        self.was_asked = True
+        if value.definition is None:
+            return self.of_inputs[[*map(id, value.fusion.inputs)].index(id(value))]
+        numbers = {Kind.Bool: bool, Kind.Integer: int, Kind.Float: float, Kind.Complex: complex}
+        return numbers[value.dtype.kind] if is_weak(value) else self._of_results
+
+
+def _class_of(argument: Argument) -> type:
+    if not isinstance(argument.value, TensorSpec):
+        return type(argument.value)
+    kind: type = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+    return kind
+
+
 class Trace:
     def __init__(
         self,
@@ -97,14 +135,18 @@ class Trace:
         self._variants: dict[Outputs, Variant] = {}
         traced = iter([self._add_input(*pair) for pair in zip(inputs, specializations, strict=True)])
         call = call.with_inputs(lambda name, value: next(traced))
-        try:
-            with building(self.fusion), explaining_habits():
-                returned = source(*call.args, **call.kwargs)
-        except DefinitionError as error:
-            if source.is_known_valid:
-                raise mismatch(error, inputs) from None
-            raise
-        self._structure = map_leaves(returned, "the result", self._add_result)
+        self._classes = Classes(inputs)
+        # Names the outside state that has changed since the function read it, if any has.
+        self.is_stale: Callable[[], str | None] = type(None)
+        with building(self.fusion):
+            try:
+                with explaining_habits(), showing(self._classes):
+                    returned = source(*call.args, **call.kwargs)
+            except DefinitionError as error:
+                if source.is_known_valid:
+                    raise mismatch(error, inputs) from None
+                raise
+            self._structure = map_leaves(returned, "the result", self._add_result)
         if not self.returned:
             raise DefinitionError(f"{source.name} returns no tensor. Return the results to compute.")
         self._orders, self._given_orders = ResultOrders(self.returned), source.result_orders
@@ -131,6 +173,7 @@ class Trace:
                 f"In {self.fusion.name}, {path} is a {type(value).__name__} that was not computed from the "
                 f"inputs. {advice}"
             )
+        require_current(value, path)
         self.returned.append(value)
         return len(self.returned) - 1
 
@@ -146,6 +189,8 @@ class Trace:
 
     def bind(self, inputs: Sequence[Argument]) -> dict[Var, int] | None:
         """The value of every size and stride, or None if this trace assumed something else of them."""
+        if self._classes.was_asked and self._classes.of_inputs != tuple(map(_class_of, inputs)):
+            return None
         sizes: dict[Var, int] = {}
         strides: dict[Var, int] = {}
         for position, argument in enumerate(inputs):
@@ -196,70 +241,6 @@ class Trace:
             fusion.add_output(value, dataclasses.replace(place, aliased=position in aliased_outputs), name)
             output_strides.append(variables)
         return Variant(fusion, output_strides)
-
-
-T = TypeVar("T", bound=Trace)
-
-
-class Traces(Generic[T]):
-    """The traces of one definition."""
-
-    def __init__(
-        self,
-        source: Source,
-        make: Callable[[Source, Call, Sequence[Argument], Sequence[Specialization]], T],
-    ) -> None:
-        self._source, self._make = source, make
-        self._lock = threading.RLock()
-        self._known: dict[tuple[Any, ...], list[T]] = {}
-
-    def find(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[T, list[Argument], dict[Var, int]]:
-        """One that serves the call, with the call's run-time inputs and their sizes."""
-        call = Call(args, kwargs, self._source.names(args, kwargs))
-        inputs: list[Argument] = []
-        specializations = []
-
-        def specialize(name: str, value: Any) -> object:
-            inputs.append(describe(name, value))
-            specializations.append(self._source.specialize(len(inputs) - 1, inputs[-1]))
-            return specializations[-1]
-
-        key = _constants_key(call.with_inputs(specialize))
-        with self._lock:
-            traces = self._known.get(key, [])
-            try:
-                for trace in traces:
-                    if (sizes := trace.bind(inputs)) is not None:
-                        return trace, inputs, sizes
-            except DefinitionError as error:
-                raise mismatch(error, inputs) from None
-            trace = self._make(self._source, call, inputs, specializations)
-            sizes = trace.bind(inputs)
-            assert sizes is not None, "a trace holds for the sizes that it was made with"
-            self._source.is_known_valid = True
-            remember(self._known, key, [trace, *traces[: MAX_TRACES - 1]], MAX_TRACES)
-            return trace, inputs, sizes
-
-
-def remember(table: dict[Any, Any], key: object, value: object, limit: int) -> None:
-    """The oldest entry makes room. Tracking use instead would slow every warm call."""
-    if key not in table and len(table) >= limit:
-        del table[next(iter(table))]
-    table[key] = value
-
-
-def _constants_key(call: Call) -> tuple[Any, ...]:
-    for name, value in (*zip(call.names, call.args, strict=True), *call.kwargs.items()):
-        try:
-            hash(read([value], {})[0])
-        except TypeError as error:
-            raise InputError(
-                f"{name} is not a tensor or a float, so it is part of the specialization and must be "
-                f"hashable ({error})."
-            ) from None
-    return read(call.args, call.kwargs)[0]
 
 
 def stride_values(variables: Mapping[int, Var], view: View) -> dict[Var, int]:

@@ -3,6 +3,7 @@
 An instruction's fields are its compile-time modifiers. Its docstring starts with its run-time arguments.
 """
 
+from tilefuse.codegen.ptx.assertions import Assert
 from tilefuse.codegen.ptx.barriers import (
     BarrierArrive,
     BarrierArriveAt,
@@ -42,6 +43,7 @@ from tilefuse.codegen.ptx.moves import (
 from tilefuse.codegen.ptx.tensor_cores import MmaSync, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 
 __all__ = [
+    "Assert",
     "BarrierArrive",
     "BarrierArriveAt",
     "BarrierExpect",

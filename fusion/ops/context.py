@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tilefuse.fusion.errors import DefinitionError, Location, user_location
+from tilefuse.fusion.exprs import Pointwise, View
+from tilefuse.fusion.instance_checks import shown_class
 from tilefuse.fusion.tensor import TensorView
 
 if TYPE_CHECKING:
@@ -29,6 +32,10 @@ class Symbolic:
     """A value other than a tensor that belongs to a fusion."""
 
     fusion: Fusion
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return shown_class(self, sys._getframe(1))
 
 
 @dataclass(frozen=True)
@@ -57,17 +64,50 @@ Tape: TypeAlias = dict[TensorView, list[Origin]]  # innermost call first
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _building: ContextVar[tuple[Fusion | None, Recording | None]] = ContextVar("building", default=(None, None))
+_overwritten: ContextVar[dict[TensorView, str]] = ContextVar("overwritten")
 _running: ContextVar[OpCall | None] = ContextVar("running", default=None)
 
 
 @contextmanager
 def building(fusion: Fusion, recording: Recording | None = None) -> Iterator[None]:
     """Ops of this thread add to `fusion`, and `recording` notes each call."""
-    token = _building.set((fusion, recording))
+    tokens = _building.set((fusion, recording)), _overwritten.set({})
     try:
         yield
     finally:
-        _building.reset(token)
+        _building.reset(tokens[0])
+        _overwritten.reset(tokens[1])
+
+
+def overwritten() -> dict[TensorView, str]:
+    """The tensors whose memory PyTorch would have changed in place by now, each with the statement."""
+    return _overwritten.get({})
+
+
+def storage_of(tv: TensorView) -> TensorView:
+    """The tensor whose memory this one would share in PyTorch."""
+    while True:
+        match tv.definition:
+            case View(kind) if kind not in ("cat", "flip", "pad"):
+                pass
+            case Pointwise("cast" | "convert", (operand,)) if (
+                operand.dtype is tv.dtype and not operand.from_scalars
+            ):
+                pass
+            case Pointwise("real" | "imag" | "conj"):
+                pass
+            case _:
+                return tv
+        tv = tv.operands[0]
+
+
+def require_current(tv: TensorView, what: str) -> None:
+    """Refuses a tensor whose value an augmented assignment would have changed."""
+    if (changed := overwritten()) and (statement := changed.get(storage_of(tv))):
+        raise DefinitionError(
+            f"{what} shares memory with a tensor that {statement} changes in place, which a fusion cannot "
+            "do. Write that as `y = y + ...`, or build the changed tensor with ops.where or ops.cat."
+        )
 
 
 @contextmanager
@@ -148,6 +188,8 @@ def _admit(name: str, arguments: Any) -> tuple[Fusion, Any]:
                     f"{name}: {value!r} belongs to another fusion. Pass its data in as an argument."
                 )
             fusion = value.fusion
+            if isinstance(value, TensorView):
+                require_current(value, f"{name}: an operand")
         elif isinstance(value, np.generic):
             return value.item()
         elif is_array(value) and not isinstance(value, type) and (fusion or tensors_in(arguments)):

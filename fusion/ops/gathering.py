@@ -1,21 +1,19 @@
-"""Ops that read where a tensor of indices points. An index out of range, or negative, gives zero."""
+"""Ops that read where a tensor of indices points. An index out of range fails an assertion.
+
+The functions that are no ops give zero for such an index, which other ops build on.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tilefuse.fusion import algebra
-from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.exprs import Gather
 from tilefuse.fusion.index import ONE, Expr
 from tilefuse.fusion.ops import build, views
+from tilefuse.fusion.ops.checks import in_range, require_indices
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.tensor import TensorView
-
-
-def require_indices(index: TensorView) -> None:
-    if build.tensor(index).dtype.kind is not Kind.Integer:
-        raise error(f"indices must be integers, but they are {index.dtype.name}. Use ops.cast first.")
 
 
 def _gather(source: TensorView, index: TensorView, dim: int, shape: Sequence[Expr]) -> TensorView:
@@ -40,7 +38,13 @@ def index_select(x: TensorView, dim: int, index: TensorView) -> TensorView:
     dim = build.axis(dim, build.tensor(x).ndim)
     if build.tensor(index).ndim > 1:
         raise error(f"the indices must have one axis, but their shape is {build.show(index.extents)}.")
-    return take(x, dim, views.flatten(index))
+    return take(x, dim, views.flatten(in_range(index, build.extents(x)[dim])))
+
+
+@op
+def index_select_or_zero(x: TensorView, dim: int, index: TensorView) -> TensorView:
+    """`take`, for an operator of PyTorch that is written with other ops."""
+    return take(x, dim, index)
 
 
 @op
@@ -50,7 +54,7 @@ def embedding(indices: TensorView, weight: TensorView) -> TensorView:
             f"the weight must have 2 axes, but its shape is {build.show(weight.extents)}. "
             "The indices come first."
         )
-    return take(weight, 0, indices)
+    return take(weight, 0, in_range(indices, build.extents(weight)[0]))
 
 
 def _require_same_rank(x: TensorView, index: TensorView) -> None:
@@ -76,14 +80,20 @@ def gather(x: TensorView, dim: int, index: TensorView) -> TensorView:
                 f"{sizes.show(have)}. ops.take_along_dim broadcasts."
             )
     shape = build.extents(index)
-    return _gather(_leading_part(x, shape, dim), index, dim, shape)
+    return _gather(_leading_part(x, shape, dim), in_range(index, build.extents(x)[dim]), dim, shape)
 
 
 @op
 def take_along_dim(x: TensorView, index: TensorView, dim: int) -> TensorView:
-    """As `gather`, but off `dim` the two broadcast."""
+    """As `gather`, but off `dim` the two broadcast, and a negative index counts from the end."""
     _require_same_rank(x, index)
     dim = build.axis(dim, x.ndim)
+    return take_along(x, in_range(index, build.extents(x)[dim], wraps=True), dim)
+
+
+def take_along(x: TensorView, index: TensorView, dim: int) -> TensorView:
+    """A gather along `dim`, off which `x` and `index` broadcast."""
+    dim %= x.ndim
     others = [ONE if d == dim else extent for d, extent in enumerate(x.extents)]
     shape = build.common_shape(others, index.extents)
     source = _leading_part(x, build.operand_shape(others, shape), dim)

@@ -6,7 +6,8 @@ import math
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.ops import build, pointwise, reductions, views
+from tilefuse.fusion.index import Expr
+from tilefuse.fusion.ops import build, checks, pointwise, reductions, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand, kind_of
 from tilefuse.fusion.ops.symbolic import Size, as_expr
@@ -37,10 +38,9 @@ def is_counted(target: TensorView, ignore_index: Size | int) -> TensorView:
     return pointwise.ne(build.convert(target, DataType.Int), ignore_index)
 
 
-def poisoned(x: TensorView, target: TensorView, classes: Size) -> TensorView:
-    """`x`, with NaN where the target names no class. A kernel has no other way to object."""
-    wide = build.convert(target, DataType.Int)
-    return pointwise.where((wide >= 0) & pointwise.lt(wide, classes), x, math.nan)
+def _checked(counted: TensorView, target: TensorView, classes: Expr) -> TensorView:
+    problem = "a target is out of range. It must be a class, from 0 up, or ignore_index"
+    return checks.checked(counted, checks.is_within(target, classes) | ~counted, f"cross_entropy: {problem}")
 
 
 def is_smoothed(label_smoothing: Operand) -> bool:
@@ -89,7 +89,7 @@ def cross_entropy(
     """Of logits against class indices. The classes are on axis 1, or on the only axis.
 
     With `softcap`, the logits are `softcap * tanh(input / softcap)`. A target that is neither a class nor
-    `ignore_index` gives NaN.
+    `ignore_index` fails an assertion.
     """
     z, dtype = reductions.floats(input)
     _check_target(z, target)
@@ -99,8 +99,8 @@ def cross_entropy(
     expected = reductions.sum(pointwise.where(is_target(z, target), z, 0), dim)
     if is_smoothed(label_smoothing):
         expected = expected * (1 - label_smoothing) + reductions.mean(z, dim) * label_smoothing
-    losses = poisoned(reductions.logsumexp(z, dim) - expected, target, views.size(z, dim))
-    counted = is_counted(target, ignore_index)
+    losses = reductions.logsumexp(z, dim) - expected
+    counted = _checked(is_counted(target, ignore_index), target, build.extents(z)[dim])
     result = pointwise.where(counted, losses, 0)
     if reduction != "none":
         result = reductions.sum(result)

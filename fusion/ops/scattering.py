@@ -1,4 +1,4 @@
-"""Ops that add where a tensor of indices points. An index out of range, or negative, adds nothing.
+"""Ops that add where a tensor of indices points. An index out of range fails an assertion.
 
 Nothing is written through an index: each element of the result finds its own terms, and sums them in a fixed
 order. So there are no atomics, and every run gives the same bits.
@@ -13,6 +13,7 @@ from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.exprs import Pointwise, View
 from tilefuse.fusion.index import ONE, ZERO, Expr
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, reductions, sorting, views
+from tilefuse.fusion.ops.checks import in_range, require_indices
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand
 from tilefuse.fusion.ops.sweeps import is_traced
@@ -25,14 +26,22 @@ SORTING_COST = 32
 BLOCK = 16
 
 
-def scattered(values: TensorView, dim: int, index: TensorView, size: Expr) -> TensorView:
-    """Sums `values` into `size` positions along `dim`, in their compute type. `index` broadcasts to them."""
+def scattered(
+    values: TensorView, dim: int, index: TensorView, size: Expr, *, checks: bool = False
+) -> TensorView:
+    """Sums `values` into `size` positions along `dim`, in their compute type. `index` broadcasts to them.
+
+    An index out of range adds nothing, unless it `checks` them.
+    """
     sizes, old = build.sizes(), build.extents(values)
     values, size = build.convert(values, values.dtype.compute), sizes.resolve(size)
     shape = [size if d == dim else extent for d, extent in enumerate(old)]
+    if checks and size == 0:
+        in_range(index, size)
     if build.is_empty([*old, size]) or not is_traced(old, shape):
         return build.constant(0, values.dtype, shape)
     index = build.convert(_without_repeats(index, dim), DataType.Int)
+    index = in_range(index, size) if checks else index
     if sizes.decide(algebra.at_most(old[dim] * size, (old[dim] + size) * SORTING_COST)):
         return _by_comparing(values, dim, index, size)
     batch = [d for d in range(len(old)) if d != dim and index.extents[d] != 1]
@@ -106,9 +115,9 @@ def _by_sorting(values: TensorView, index: TensorView, size: Expr) -> TensorView
     while True:
         block = length if length <= 2 * BLOCK else BLOCK
         values = _sums_to_block_ends(values, bins, rows, block)
-        is_reached = (start < length) & pointwise.eq(gathering.take_along_dim(bins, start, 1), position)
+        is_reached = (start < length) & pointwise.eq(gathering.take_along(bins, start, 1), position)
         row = views.unsqueeze(pointwise.where(is_reached, start, -1), 2)
-        total = pointwise.add(total, gathering.take_along_dim(values, row, 1))
+        total = pointwise.add(total, gathering.take_along(values, row, 1))
         if block == length:
             return build.convert(total, values.dtype)
         length, start = length // block, start // block + 1
@@ -131,7 +140,7 @@ def _sums_to_block_ends(values: TensorView, bins: TensorView, rows: TensorView, 
         DataType.Bool,
     )
     wanted = pointwise.where(is_later & pointwise.eq(following(bins), own), following(rows), -1)
-    terms = gathering.take_along_dim(views.unsqueeze(values, 1), wanted, 2)
+    terms = gathering.take_along(views.unsqueeze(values, 1), wanted, 2)
     return reductions.sum(terms, 2, dtype=values.dtype)
 
 
@@ -158,7 +167,7 @@ def _fits(need: Expr, have: Expr) -> bool:
 @op
 def scatter_add(x: TensorView, dim: int, index: TensorView, src: TensorView) -> TensorView:
     """The inverse of `gather`. `index` may be smaller than `src` and, off `dim`, than `x`."""
-    gathering.require_indices(index)
+    require_indices(index)
     _require_same_dtype(x, src)
     shapes = f"the indices are {build.show(index.extents)}, the tensor {build.show(x.extents)}"
     shapes += f" and src {build.show(src.extents)}"
@@ -173,7 +182,7 @@ def scatter_add(x: TensorView, dim: int, index: TensorView, src: TensorView) -> 
             raise error(f"{shapes}. At dim {d} the indices are too large.")
     if build.extents(src) != build.extents(index):
         src = build.arrange("slice", src, build.extents(index), range(src.ndim))
-    return _added(x, _grown(scattered(src, dim, index, x.extents[dim]), build.extents(x)))
+    return _added(x, _grown(scattered(src, dim, index, x.extents[dim], checks=True), build.extents(x)))
 
 
 def _grown(x: TensorView, shape: Sequence[Expr]) -> TensorView:
@@ -186,7 +195,19 @@ def index_add(
     x: TensorView, dim: int, index: TensorView, source: TensorView, *, alpha: Operand = 1
 ) -> TensorView:
     """The inverse of `index_select`: adds slice i of `source`, times `alpha`, to slice `index[i]` of `x`."""
-    gathering.require_indices(index)
+    return _index_add(x, dim, index, source, alpha, checks=True)
+
+
+@op
+def index_add_in_range(x: TensorView, dim: int, index: TensorView, source: TensorView) -> TensorView:
+    """As `index_add`, but an index out of range adds nothing. It is for operators of PyTorch."""
+    return _index_add(x, dim, index, source, 1, checks=False)
+
+
+def _index_add(
+    x: TensorView, dim: int, index: TensorView, source: TensorView, alpha: Operand, *, checks: bool
+) -> TensorView:
+    require_indices(index)
     _require_same_dtype(x, source)
     dim = build.axis(dim, x.ndim)
     if index.ndim > 1:
@@ -201,4 +222,4 @@ def index_add(
     index = views.broadcast(index, [d != dim for d in range(x.ndim)])
     if not (isinstance(alpha, int | float) and alpha == 1):
         source = pointwise.add(build.constant(0, source.dtype), source, alpha=alpha)
-    return _added(x, scattered(source, dim, index, x.extents[dim]))
+    return _added(x, scattered(source, dim, index, x.extents[dim], checks=checks))

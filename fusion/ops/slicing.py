@@ -9,7 +9,8 @@ from typing import Any
 from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import ONE, ZERO, Expr
-from tilefuse.fusion.ops import build, gathering, pointwise, views
+from tilefuse.fusion.ops import build, gathering, joining, pointwise, views
+from tilefuse.fusion.ops.checks import in_range
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.symbolic import Size, as_expr, size_value
 from tilefuse.fusion.tensor import TensorView
@@ -75,14 +76,20 @@ def getitem(x: TensorView, key: Any) -> TensorView:
     """`x[key]`."""
     shape = build.extents(x)
     if isinstance(key, TensorView) and key.dtype is not DataType.Bool and shape:
-        gathering.require_indices(key)
-        from_front = pointwise.where(key < 0, build.convert(key, DataType.Int) + Size(shape[0]), key)
-        return gathering.take(x, 0, from_front)
+        if key.dtype is DataType.UInt8:
+            raise error(
+                "PyTorch takes an index of uint8 for a mask, and NumPy for positions. Use ops.where for a "
+                "mask, or cast positions with .long()."
+            )
+        return gathering.take(x, 0, in_range(key, shape[0], wraps=True))
     entries = list(build.as_tuple(key))
+    rows = entries[0] if len(entries) == 1 and shape else None
+    if isinstance(rows, tuple) and all(type(row) in (int, Size) for row in rows):
+        return joining.stack([select(x, 0, row) for row in rows]) if rows else narrow(x, 0, 0, 0)
     if any(isinstance(entry, TensorView | tuple | bool) for entry in entries):
         raise error(
-            "an index holds integers, slices, None and ..., or is one integer tensor. Use ops.index_select "
-            "or ops.gather to pick along another axis, and ops.where in place of a mask."
+            "an index holds integers, slices, None and ..., or is one list or tensor of integers. Use "
+            "ops.index_select or ops.gather to pick along another axis, and ops.where in place of a mask."
         )
     used = sum(entry is not None and entry is not Ellipsis for entry in entries)
     ellipses = [i for i, entry in enumerate(entries) if entry is Ellipsis]

@@ -33,7 +33,7 @@ def _last_below(runs: TensorView, limits: TensorView) -> TensorView:
     halves = [1 << bit for bit in reversed(range(length_of(runs).bit_length() - 1))]
     for step in (*halves, 1):
         probe = found + step
-        key = gathering.take_along_dim(runs, probe, -1) if halves else runs
+        key = gathering.take_along(runs, probe, -1) if halves else runs
         found = pointwise.where(key < limits, probe, found)
     return found
 
@@ -61,7 +61,7 @@ def _merged(keys: TensorView, run: int, count: int) -> TensorView:
     place = build.along([ONE, ONE, algebra.expr(count * run), ONE, ONE], 2, lambda i: i, DataType.Int32)
     if run > 1:
         nearest = pointwise.maximum(_last_below(ranks, place + 1), 0)
-        ranks, runs = (gathering.take_along_dim(x, nearest, -1) for x in (ranks, runs))
+        ranks, runs = (gathering.take_along(x, nearest, -1) for x in (ranks, runs))
     chosen = views.squeeze(pointwise.where(pointwise.eq(ranks, place), runs, 0), -1)
     return views.merge_axes(reductions.sum(chosen, -1, dtype=keys.dtype), [1, 2])
 

@@ -193,7 +193,7 @@ class _Reader:
                 return _string(str(parts[0]), place)
             case "ellipsis":
                 return Ellipsis
-            case "items":
+            case "items" | "list":
                 return tuple(map(self._value, parts))
             case "slice":
                 return slice(*(None if part is None else self._value(part) for part in parts))
@@ -205,7 +205,8 @@ class _Reader:
                 left, right = self._value(parts[0]), self._value(parts[2])
                 return self._binary(left, str(parts[1]), right, self._document.place(parts[1]))
             case "index":
-                return self._apply("getitem", [self._value(part) for part in parts], {}, place)
+                x, key = map(self._value, parts)
+                return self._apply("getitem", [x, (key,) if parts[1].data == "list" else key], {}, place)
             case "attribute":
                 return self._attribute(self._value(parts[0]), str(parts[1]), self._document.place(parts[1]))
         return self._call(str(parts[0]), parts[1:], place)

@@ -48,7 +48,7 @@ several: target ("," target)+ ","? | target ","
      | "..."                                            -> ellipsis
      | NAME "(" (argument ("," argument)* ","?)? ")"    -> call
      | "(" (item | items | nothing) ")"
-     | "[" (item ("," item)* ","?)? "]"                 -> items
+     | "[" (item ("," item)* ","?)? "]"                 -> list
 
 ?argument: item | keyword
 keyword: NAME "=" item

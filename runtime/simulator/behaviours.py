@@ -6,8 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilefuse.codegen import ptx
 from tilefuse.runtime.simulator import barriers, moves, remote, tensor_cores, tma
+from tilefuse.runtime.simulator.machine import Crew
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,13 @@ class Behaviour:
     warpgroups_apart: bool = False  # whether the warpgroups of a kernel that has it run as separate crews
 
 
+def _assert(crew: Crew, instruction: ptx.Assert, holds: Any) -> None:
+    if crew.active.where(np.asarray(holds == 0)).count:
+        raise instruction.assertion.failure()
+
+
 BEHAVIOURS: dict[type[ptx.Instruction], Behaviour] = {
+    ptx.Assert: Behaviour(_assert),
     ptx.WarpSync: Behaviour(barriers.warp_sync),
     ptx.BlockSync: Behaviour(barriers.block_sync, barriers.leave_meeting),
     ptx.NamedSync: Behaviour(barriers.named_sync, barriers.leave_meeting, warpgroups_apart=True),

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilefuse.fusion import algebra, reference
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import CopyOp, Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.exprs import Assertion, CopyOp, Gather, MmaOp, Pointwise, Reduction, View
 from tilefuse.fusion.rounding import round_to, widen
 
 # The documented error of each inexact function, in units in the last place.
@@ -114,6 +114,8 @@ def _radius(tv, compute, value, operands, errors, shape):
             return np.where(errors[1] > 0, np.inf, compute(errors[0], operands[1]))
         case Pointwise("where"):
             return np.where(errors[0] > 0, np.inf, np.where(operands[0], *errors[1:]))
+        case Pointwise(Assertion()):
+            return errors[0]
         case Pointwise(function):
             return _pointwise(tv, function, compute, value, operands, errors)
         case Reduction(function):

@@ -115,8 +115,8 @@ def _strides_and_span(shape, order, steps, pitch):
 
 
 def _values(rng, values, dtype, count):
-    if isinstance(values, int):  # indices into an axis of this size, and a few outside it
-        return rng.integers(-2, values + 2, count)
+    if isinstance(values, int):  # indices into an axis of this size
+        return rng.integers(0, max(values, 1), count)
     if dtype.kind is not Kind.Float or values == "integers":
         return rng.integers(-3, 4, count).astype(dtype.numpy)
     if values == "normal":
@@ -362,9 +362,8 @@ class Builder:
                 return f"{x}[{self.input([self.rng.randint(1, 3), count], dtype, shape[0])}]"
             case 3:
                 return f"ops.take_along_dim({self.partner(shape)}, ops.argmax({x}, {d}, keepdim=True), {d})"
-        return (
-            f"ops.embedding(ops.cast({x}, DataType.{dtype}), {self.input([4, self.size(math.prod(shape))])})"
-        )
+        table = self.input([4, self.size(math.prod(shape))])
+        return f"ops.embedding(ops.cast({x}, DataType.{dtype}) % 4, {table})"
 
     def other(self, x, shape, d):
         y = self.partner(shape)

@@ -46,11 +46,11 @@ def inputs(classes):
 )
 def test_the_loss_is_right_and_no_logits_are_stored(name, classes, arch, device):
     x, w, target = inputs(classes)
-    if name == "flattened":
+    if name in ("flattened", "by_hand", "log_softmax"):
         target[3] = 0
     program = run(LOSSES[name], x, w, target, device=device, arch=arch, kernels=None)
     assert "fused: reductions of the product" in program.explain()
-    assert len(program.kernels) == (classes > 800) + 1 + (name in ("capped_mean", "flattened"))
+    assert len(program.kernels) == (classes > 800) + 2  # the last takes the mean, or only checks the targets
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilefuse.fusion import algebra, ops, reference
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.exprs import Gather, MmaOp, Pointwise, Reduction, View, is_assertion
 from tilefuse.fusion.functions import COMPARISONS, CONVERSIONS, FUNCTIONS
 from tilefuse.fusion.graph import Fusion
 from tilefuse.fusion.ops.context import building
@@ -94,7 +94,7 @@ def check_contract(tv):
             free = definition.dim if isinstance(definition, Gather) and slot == 0 else None
             assert operand.ndim in (0, len(shape)), tv
             assert all(d == free or n == 1 or n == shape[d] for d, n in enumerate(operand.extents)), tv
-    if isinstance(definition, Pointwise) and definition.function not in CONVERSIONS:
+    if isinstance(definition, Pointwise) and definition.function not in CONVERSIONS and not is_assertion(tv):
         assert definition.function in FUNCTIONS
         types = {operand.dtype.compute for operand in tv.operands[definition.function == "where" :]}
         assert len(types if definition.function in COMPARISONS else types | {tv.dtype.compute}) == 1, tv

@@ -93,12 +93,6 @@ def test_an_integer_divided_by_zero_is_zero():
     assert [result.tolist() for result in results] == [[-1, -3, 0], [-1, 2, 0], [1, -1, 0], [0, -2, 0]]
 
 
-def test_an_index_out_of_range_reads_zero():
-    table, index = np.arange(1.0, 4.0), np.array([-1, 2, 3, 2**40])
-    assert run(lambda o, x, i: o.gather(x, 0, i), table, index)[0].tolist() == [0, 3, 0, 0]
-    assert run(lambda o, x, i: o.index_select(x, 0, i), table[:0], index)[0].tolist() == [0, 0, 0, 0]
-
-
 def test_reshape_maps_untouched_axes_to_themselves():
     trace = Trace(lambda o, x: x.reshape(x.shape[0], x.shape[1], 3, -1), [data(2, 5, 12)])
     index = trace.defined_by(View)[0].definition.index

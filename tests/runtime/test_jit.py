@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilefuse
-from tilefuse import DataType, DefinitionError, InputError, TensorSpec, dispatch, ops
+from tilefuse import DataType, DefinitionError, InputError, TensorSpec, ops, trace_cache
 from tilefuse.runtime import dlpack, nvrtc, on_simulator
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -134,11 +134,11 @@ def test_an_unwritten_output_is_an_error(monkeypatch):
 
 
 def test_prepared_calls_are_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PREPARED_CALLS", 3)
+    monkeypatch.setattr(trace_cache, "MAX_PREPARED_CALLS", 3)
     program = tilefuse.jit(lambda x: x + 1, device="sim").compile(X[0])
     for size in (2, 3, 4, 5, 6, 2):
         assert_array_equal(program(X[0, :size]), X[0, :size] + 1)
-    assert len(program._dispatcher._prepared) == 3
+    assert len(program._dispatcher._prepared.table) == 3
 
 
 def test_threads_share_one_trace(device):

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -134,6 +135,26 @@ def outside_graph(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any], o
     return DISPATCHERS[serial].run(args, kwargs, out)
 
 
+class _States(ModuleType):
+    """Has an attribute for each trace in a graph, which says whether the trace's outside state still holds.
+
+    Dynamo guards its graph on a module's attribute by reading it at each call.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("tilefuse_states")
+        self._names: dict[Joint, str] = {}
+
+    def name_for(self, trace: Joint) -> str:
+        if trace not in self._names:
+            name = self._names[trace] = f"trace_{len(self._names)}"
+            setattr(_States, name, property(lambda _: trace.is_stale() is None))
+        return self._names[trace]
+
+
+_STATES = _States()
+
+
 def _traced(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if torch.compiler.is_exporting():  # the operator's key means nothing to another process
         raise InputError("torch.export cannot record tilefuse's kernels. Use torch.compile.")
@@ -144,6 +165,7 @@ def _traced(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     wanted = eager.requiring_gradients(inputs) if torch.is_grad_enabled() else ()
     args, kwargs = arguments.map_leaves((args, kwargs), "an argument", _stand_in)
     step = DISPATCHERS[serial].differentiable.find(args, kwargs, wanted)
+    _latest.trace = _STATES.name_for(step.joint)
     return replace(step, sizes=_symbolic_sizes(step.joint, inputs), launch=_launch)(inputs)
 
 
@@ -178,6 +200,7 @@ def _with_keys(value: Any, keys: Any) -> Any:
 @torch.compiler.allow_in_graph
 @torch.compiler.disable
 def _in_graph(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    _latest.trace = None
     results, _latest.keys = _without_keys(_traced(serial, args, kwargs))
     return results
 
@@ -185,6 +208,11 @@ def _in_graph(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 @torch.compiler.assume_constant_result
 def _latest_keys() -> Any:
     return _latest.keys
+
+
+@torch.compiler.assume_constant_result
+def _latest_trace() -> Any:
+    return _latest.trace
 
 
 def _fits_a_graph(value: Any) -> bool:
@@ -196,4 +224,7 @@ def _fits_a_graph(value: Any) -> bool:
 def call(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
     if out is not None or not _fits_a_graph((args, kwargs)):
         return outside_graph(serial, args, kwargs, out)
-    return _with_keys(_in_graph(serial, args, kwargs), _latest_keys())
+    results, trace = _with_keys(_in_graph(serial, args, kwargs), _latest_keys()), _latest_trace()
+    if trace is None or getattr(_STATES, trace):
+        return results
+    return outside_graph(serial, args, kwargs, out)  # it reads something that changes at every call

@@ -5,19 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilefuse import arguments
 from tilefuse.autograd.passes import Joint, Pass
 from tilefuse.compiler import InternalError
-from tilefuse.dispatch import MAX_PREPARED_CALLS
+from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion.errors import InputError
 from tilefuse.fusion.index import Var
 from tilefuse.options import Options
-from tilefuse.tracing import Source, Traces, remember
+from tilefuse.runtime.packing import Packed
+from tilefuse.trace_cache import PreparedCalls, Traces
+from tilefuse.tracing import Source
 
 Launcher = Callable[[Pass, Sequence[Any], Mapping[Var, Any]], Sequence[torch.Tensor]]
 
@@ -52,8 +55,8 @@ class Tilefuse(torch.autograd.Function):
         outputs = step.launch(joint.forward, [inputs[n] for n in joint.leading], step.sizes)
         values, results = [*inputs, *outputs], tuple(outputs[: len(joint.returned)])
         kept = [values[place] for place in joint.kept_places]
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in kept))
-        ctx.step, ctx.others = step, [None if isinstance(value, torch.Tensor) else value for value in kept]
+        ctx.save_for_backward(*map(_torch_tensor, kept))
+        ctx.step, ctx.others = step, [_unwatched(value, joint.options) for value in kept]
         ctx.set_materialize_grads(False)
         constant = (result for n, result in enumerate(results) if n not in joint.cotangents)
         ctx.mark_non_differentiable(*(result for result in constant if isinstance(result, torch.Tensor)))
@@ -72,7 +75,7 @@ class Tilefuse(torch.autograd.Function):
         gradients: dict[int, torch.Tensor] = {}
         if given:
             backward, tensors = joint.backward(tuple(given)), ctx.saved_tensors
-            kept = (ctx.others[n] if tensors[n] is None else tensors[n] for n in backward.reads)
+            kept = (_restored(tensors[n], ctx.others[n]) for n in backward.reads)
             leaves = [*map(plain, given.values()), *kept]
             try:
                 results = step.launch(backward.work, leaves, step.sizes)
@@ -81,6 +84,45 @@ class Tilefuse(torch.autograd.Function):
                 raise
             gradients = dict(zip(backward.positions, results, strict=True))
         return None, *map(gradients.get, range(len(joint.inputs)))
+
+
+def _torch_tensor(value: Any) -> torch.Tensor | None:
+    """The part of a saved value that PyTorch keeps, and refuses to give back if it was changed in place."""
+    data = value.data if isinstance(value, Packed) else value
+    return data if isinstance(data, torch.Tensor) else None
+
+
+def _unwatched(value: Any, options: Options) -> Any:
+    """The rest of a saved value. Nothing would tell if another library's array changed, so it is copied."""
+    if isinstance(value, torch.Tensor):
+        return None
+    if isinstance(value, Packed):
+        data, size = _unwatched(value.data, options), value.shape[value.dim] if value.shape else None
+        pack = partial(Packed, dtype=value.dtype, dim=value.dim, size=size)
+        return pack if data is None else pack(data)
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    return _copier(options.device).run([value], {}, None) if arguments.is_tensor(value) else value
+
+
+def _restored(saved: torch.Tensor | None, rest: Any) -> Any:
+    return saved if rest is None else rest(saved) if callable(rest) else rest
+
+
+class _Copy(Source):
+    name = "copy"
+    is_known_valid = True
+
+    def names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+        return ["saved"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return args[0]
+
+
+@cache
+def _copier(device: str | None) -> Dispatcher:
+    return Dispatcher(_Copy(), Options(device=device))
 
 
 def plain(cotangent: torch.Tensor) -> torch.Tensor:
@@ -111,12 +153,14 @@ class Differentiable:
         self._source, self._options = source, options
         self._lock = threading.RLock()
         self._traces: dict[tuple[int, ...], Traces[Joint]] = {}
-        self._steps: dict[tuple[Any, ...], Step] = {}
+        self._steps: PreparedCalls[Step] = PreparedCalls()
 
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any], wanted: tuple[int, ...]) -> Step:
         with self._lock:
             if wanted not in self._traces:
-                self._traces[wanted] = Traces(self._source, partial(Joint, self._options, wanted))
+                self._traces[wanted] = Traces(
+                    self._source, partial(Joint, self._options, wanted), self._steps.forget
+                )
             joint, _, sizes = self._traces[wanted].find(args, kwargs)
         return Step(joint, sizes)
 
@@ -136,5 +180,5 @@ class Differentiable:
         if step is None:
             with self._lock:
                 step = self.find(args, kwargs, wanted)
-                remember(self._steps, key, step, MAX_PREPARED_CALLS)
+                self._steps.add(key, step.joint, step)
         return step(inputs)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tilefuse.arguments import Argument, Scalar, TensorSpec, describe
+from tilefuse.arguments import Argument, Scalar, TensorSpec, describe, map_leaves
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion import algebra, ops
@@ -16,18 +17,20 @@ from tilefuse.fusion.autodiff.saving import saved_tensors
 from tilefuse.fusion.autodiff.slicing import slice_logits
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.exprs import Constant, ancestors, rebuild
+from tilefuse.fusion.exprs import Constant, ancestors, is_assertion, rebuild
 from tilefuse.fusion.extremes import contenders
 from tilefuse.fusion.index import Expr, Var
 from tilefuse.fusion.ops.context import OpCall, current_fusion, running, taping
 from tilefuse.fusion.tensor import Strided, TensorView
+from tilefuse.guards.values import Held, is_plain
 from tilefuse.options import Options
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View
 from tilefuse.specialization import Specialization
-from tilefuse.tracing import Call, Source, Trace, Traces
+from tilefuse.trace_cache import Traces
+from tilefuse.tracing import Call, Source, Trace
 
 
 class Pass(Source):
@@ -48,9 +51,10 @@ class Pass(Source):
         options: Options,
         rounded: Collection[TensorView] = (),
         zeros: Collection[TensorView] = (),
+        checks: bool = True,
     ) -> None:
         self.name, self.leaves, self.results, self.result_orders = name, leaves, results, orders
-        self._rounded, self._zeros = rounded, zeros
+        self._rounded, self._zeros, self._checks = rounded, zeros, checks
         fusion, given = results[0].fusion, set(leaves)
         self.sizes, self._resolve = fusion.sizes, fusion.sizes.resolve
         self.scalars = {tv for tv in leaves if tv.definition is None and tv.memory is None}
@@ -115,6 +119,8 @@ class Pass(Source):
             if tv in self._zeros:
                 shape = [algebra.substitute(extent, sizes) for extent in tv.extents]
                 known[tv] = fusion.add(Constant(0.0), shape, tv.dtype, location=tv.location)
+            elif is_assertion(tv) and not self._checks:
+                known[tv] = known[tv.operands[0]]
             else:
                 (value,) = fusion.import_tensors([tv], known, sizes)
                 with running(OpCall("cast", fusion, tv.location)):
@@ -126,6 +132,17 @@ def _without_data(argument: Argument) -> Any:
     if (view := argument.view) is None:
         return argument.value if isinstance(argument.value, float) else Scalar(argument.value, argument.dtype)
     return TensorSpec(view.shape, view.dtype, view.strides)
+
+
+def _weakly(_: str, value: Any) -> Any:
+    """A trace must not keep a method's object alive."""
+    return value if is_plain(value) or isinstance(value, TensorSpec | Scalar) else Held(value)
+
+
+def _strongly(_: str, value: Any) -> Any:
+    if isinstance(value, Held) and (value := value()) is None:
+        raise ReferenceError
+    return value
 
 
 class Backward:
@@ -152,9 +169,9 @@ class Backward:
         if joint.is_sliced:  # the slices' products share operands, and in one kernel they would all be held
             options = replace(options, fuse="never")
         leaves = [*seeds, *(joint.kept[n] for n in self.reads)]
-        self.work = Pass(
-            f"{joint.fusion.name}_backward", leaves, results, orders, options, joint.rounded, zeros
-        )
+        name = f"{joint.fusion.name}_backward"
+        # The forward pass has made every check of the data.
+        self.work = Pass(name, leaves, results, orders, options, joint.rounded, zeros, checks=False)
 
 
 class Joint(Trace):
@@ -203,15 +220,17 @@ class Joint(Trace):
         self.forward = Pass(fusion.name, leaves, outputs, orders, options, self.rounded | set(saved))
         self.pack = self.packer()
         specs = iter([_without_data(argument) for argument in inputs])
-        self._source, self._example = source, call.with_inputs(lambda *_: next(specs))
+        example = call.with_inputs(lambda *_: next(specs))
+        self._source, self._example = source, map_leaves((example.args, example.kwargs), "", _weakly)
         self._backwards: dict[tuple[int, ...], Backward] = {}
 
     def add_reproducer(self, error: InternalError) -> None:
         """A backward pass has no text form, so this gives the definition that it came from."""
         names = ", ".join(self.inputs[n].name for n in self.gradients)
         note = f"The fault is in the backward pass. To repeat it, execute this with gradients for {names}."
-        call = self._example
-        add_reproducer(error, Dispatcher(self._source, self.options), call.args, call.kwargs, note)
+        with suppress(ReferenceError):
+            args, kwargs = map_leaves(self._example, "", _strongly)
+            add_reproducer(error, Dispatcher(self._source, self.options), args, kwargs, note)
 
     def backward(self, present: tuple[int, ...]) -> Backward:
         if present not in self._backwards:

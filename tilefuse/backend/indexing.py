@@ -13,6 +13,9 @@ from tilefuse.backend.windows import pad_axis
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ops.checks import checked_index
+from tilefuse.fusion.ops.gathering import index_select_or_zero
+from tilefuse.fusion.ops.scattering import index_add_in_range
 from tilefuse.fusion.tensor import TensorView
 
 _TO_THE_END = 2**62  # an open slice ends at the largest int64, or near it
@@ -52,6 +55,7 @@ def scatter(x: TensorView, dim: int, index: TensorView, new: Any) -> TensorView:
     if not x.ndim or index.ndim != x.ndim or index.shape[dim] != 1:
         raise DefinitionError("it assigns through indices")
     dim, has_rows = dim % x.ndim, isinstance(new, TensorView) and new.ndim
+    index = checked_index(index, x.shape[dim], False)
     if has_rows:
         new = new[tuple(map(slice, index.shape))]
     for d, (size, given) in enumerate(zip(x.shape, index.shape, strict=True)):
@@ -78,16 +82,14 @@ class _Indexed:
         self.rows = ops.flatten(ops.permute(x, self.order), self.dim, self.dim + len(given) - 1)
         flat: Any = 0
         for d, index in given.items():
-            index = ops.cast(index, DataType.Int)
-            index = ops.where(index < 0, index + x.shape[d], index)
-            flat = ops.where((index >= 0) & (index < x.shape[d]), flat * x.shape[d] + index, -1)
+            flat = flat * x.shape[d] + checked_index(index, x.shape[d], True)
         self.index = ops.flatten(flat)
         self.shape = [*self.rows.shape[: self.dim], *flat.shape, *self.rows.shape[self.dim + 1 :]]
 
 
 def index(x: TensorView, indices: Sequence[TensorView | None]) -> TensorView:
     at = _Indexed(x, indices)
-    return ops.reshape(ops.index_select(at.rows, at.dim, at.index), at.shape)
+    return ops.reshape(index_select_or_zero(at.rows, at.dim, at.index), at.shape)
 
 
 def index_put(
@@ -102,7 +104,7 @@ def index_put(
         raise DefinitionError("it assigns through indices")
     at = _Indexed(x, indices)
     shape = [at.index.shape[0] if d == at.dim else size for d, size in enumerate(at.rows.shape)]
-    total = ops.index_add(at.rows, at.dim, at.index, ops.reshape(ops.expand(new, at.shape), shape))
+    total = index_add_in_range(at.rows, at.dim, at.index, ops.reshape(ops.expand(new, at.shape), shape))
     total = ops.reshape(total, [x.shape[d] for d in at.order])
     return ops.permute(total, [at.order.index(d) for d in range(x.ndim)])
 
@@ -114,9 +116,9 @@ def embedding_backward(
         raise DefinitionError("it scales by frequency")
     flat, width = ops.flatten(indices), grad.shape[-1]
     if padding_idx >= 0:
-        flat = ops.where(ops.eq(flat, padding_idx), -1, flat)  # an index out of range adds nothing
+        flat = ops.where(ops.eq(flat, padding_idx), -1, flat)
     rows = ops.reshape(grad, [flat.shape[0], width])
-    return ops.index_add(ops.zeros([count, width], dtype=grad.dtype), 0, flat, rows)
+    return index_add_in_range(ops.zeros([count, width], dtype=grad.dtype), 0, flat, rows)
 
 
 def repeat(x: TensorView, counts: Sequence[Any]) -> TensorView:

@@ -36,6 +36,7 @@ class Step:
     text: str  # to compare steps by: 1, 1.0 and True are equal numbers, but they promote differently
     is_rounded: bool
     location: Location | None
+    operator: str  # that the model called, which may have been taken apart into this one and others
     lowering: lowerings.Lowering = field(compare=False)
     arguments: Any = field(compare=False)
     dtypes: Any = field(compare=False)  # of the result, or of each result
@@ -56,10 +57,10 @@ class Step:
         arguments = map_leaves(detach, (node.args, keywords))
         is_rounded = ROUNDED in node.meta and lowerings.find(node, lowerings.COMPUTATIONS) is not None
         text = f"{node.target}{arguments} -> {dtypes}"
-        return Step(text, is_rounded, _location(node), lowering, arguments, dtypes)
+        return Step(text, is_rounded, _location(node), _operator(node), lowering, arguments, dtypes)
 
     def __call__(self, values: Sequence[Any]) -> Any:
-        with replaying(self.location):
+        with replaying(self.location, self.operator):
             return self._lower(values)
 
     def _lower(self, values: Sequence[Any]) -> Any:
@@ -73,6 +74,11 @@ class Step:
         if isinstance(result, tuple):
             return tuple(_typed(*pair, self.is_rounded) for pair in zip(result, self.dtypes, strict=True))
         return _typed(result, self.dtypes, self.is_rounded)
+
+
+def _operator(node: Node) -> str:
+    name = str(node.meta.get("original_aten", node.target)).removeprefix("aten.")
+    return name.partition(".")[0].removesuffix("_forward")
 
 
 def _location(node: Node) -> Location | None:

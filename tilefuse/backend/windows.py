@@ -8,6 +8,7 @@ from typing import Any
 from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import pools
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ops.gathering import index_select_or_zero
 from tilefuse.fusion.tensor import TensorView
 
 
@@ -99,7 +100,7 @@ def _bin_sums(x: TensorView, dim: int, count: Any) -> TensorView:
     size = x.shape[dim]
     start, end = (ops.unsqueeze(bound, 1) for bound in _bins(size, count))
     taps = start + ops.arange((size + 2 * count - 2) // count)
-    terms = ops.index_select(x, dim, ops.flatten(ops.where(taps < end, taps, -1)))  # -1 reads zero
+    terms = index_select_or_zero(x, dim, ops.flatten(ops.where(taps < end, taps, -1)))
     return ops.sum(ops.unflatten(terms, dim, taps.shape), dim + 1)
 
 

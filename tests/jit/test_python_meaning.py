@@ -1,0 +1,213 @@
+"""Python's statements and tests mean under jit what they mean on PyTorch's tensors, or are refused."""
+
+import functools
+import numbers
+
+import numpy as np
+import pytest
+
+import tilefuse
+from tilefuse import DataType, DefinitionError, ops
+
+torch = pytest.importorskip("torch")
+jit = functools.partial(tilefuse.jit, device="sim")
+X = torch.tensor([[10.0, 20], [30, 40]])
+
+
+def on_an_input(x):
+    x *= 0.9
+    return x
+
+
+def on_a_view_of_an_input(x):
+    v = x.T[:1]
+    v += 1
+    return v
+
+
+def through_a_view(x):
+    y = x + 1
+    v = y[:1]
+    v *= 0
+    return y
+
+
+def under_a_view(x):
+    y = x + 1
+    v = y.reshape(-1)
+    y -= 1
+    return v + 1
+
+
+def under_another_name(x):
+    y = residual = x + 1
+    y += 1
+    return y + residual
+
+
+def through_a_cast_to_its_own_type(x):
+    y = x.float()
+    y /= 2
+    return y
+
+
+def growing(x):
+    y = x[0] * 2
+    y += x
+    return y
+
+
+def to_a_higher_kind(x):
+    y = x.long()
+    y /= 2
+    return y
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (on_an_input, r"\*= would change the input x in place"),
+        (on_a_view_of_an_input, r"\+= would change the input x"),
+        (through_a_cast_to_its_own_type, "/= would change the input x"),
+        (through_a_view, r"the result shares memory with a tensor that \*= at test_python_meaning.py:\d+"),
+        (under_a_view, "an operand shares memory with a tensor that -="),
+        (under_another_name, r"an operand shares memory with a tensor that \+="),
+        (growing, "cannot change the shape"),
+        (to_a_higher_kind, "cannot put Float into Int"),
+    ],
+)
+def test_updates_that_others_would_see_are_refused(function, message):
+    with pytest.raises(DefinitionError, match=message):
+        jit(function)(X)
+
+
+def test_updates_that_nobody_else_sees():
+    def function(x, w, p):
+        y, total = x.half() * 2, 0
+        y += w
+        y **= 2
+        p *= 2
+        flipped = x.flip(0)
+        flipped -= p
+        for row in x:
+            total += row
+        return y, flipped, total
+
+    w = torch.ones(2, requires_grad=True)
+    got, expected = jit(function)(X, w, 0.5), function(X, w, 0.5)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y[0].sum(), w) for y in (got, expected)))
+
+
+def test_a_definition_refuses_an_update_of_its_input():
+    with pytest.raises(DefinitionError, match="would change the input"), tilefuse.FusionDefinition() as fd:
+        on_an_input(fd.define_tensor([-1]))
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [1], [-1, 0, 0], []])
+def test_a_list_picks_rows(rows):
+    assert torch.equal(jit(lambda x: x[rows])(X), X[rows])
+    fd = tilefuse.parse(f"input x: f32[M, N]\noutput x[{rows}]")
+    for definition in (fd, tilefuse.parse(str(fd))):
+        assert torch.equal(definition.execute([X], device="sim")[0], X[rows])
+
+
+@pytest.mark.parametrize("key", [[True, False], [[0], [1]], (slice(None), [0, 1])])
+def test_other_lists_are_refused(key):
+    with pytest.raises(DefinitionError, match="one list or tensor of integers"):
+        jit(lambda x: x[key])(X)
+
+
+@pytest.mark.parametrize("half", [torch.float16, np.float16, np.dtype("float16"), "float16", DataType.Half])
+def test_dtypes_equal_other_libraries(half):
+    function = jit(lambda x: x * 0 + (x.dtype == half) + 2 * (x.dtype in (half,)) + 4 * (x.dtype != half))
+    assert (function(X.half())[0, 0], function(X)[0, 0]) == (3, 4)
+
+
+HALVES = {torch.float16: 1}
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.dtype is torch.float16,
+        lambda x: torch.float16 is not x.dtype,
+        lambda x: x.dtype in {torch.float16, torch.bfloat16},
+        lambda x: x.dtype in HALVES,
+        lambda x: HALVES.get(x.dtype, 0),
+        lambda x: x.dtype.kind == "f",
+        lambda x: type(x) is torch.Tensor,
+        lambda x: type(x) == float,  # noqa: E721
+    ],
+)
+def test_tests_that_cannot_be_answered_are_refused(test):
+    with pytest.raises(
+        DefinitionError, match=r"test_python_meaning.py:\d+: .*(Compare with|numpy.kind|isinstance)"
+    ):
+        jit(lambda x: x if test(x) else -x)(X.half())
+
+
+def matches(value):
+    match value:
+        case float():
+            return 1
+        case torch.Tensor():
+            return 2
+    return 3
+
+
+def answers(x, other):
+    tests = [
+        isinstance(other, torch.Tensor),
+        isinstance(other, torch.nn.Parameter),
+        isinstance(other, np.ndarray),
+        isinstance(other, (int, float)),
+        isinstance(other, numbers.Real),
+        isinstance(other * 2, float),
+        isinstance(x * 2, torch.Tensor),
+        isinstance(x.shape[0], int),
+        isinstance(other, list | tuple),
+        torch.is_tensor(other),
+        np.isscalar(other),
+    ]
+    return x * 0 + sum(bool(test) << n for n, test in enumerate(tests)) * 4 + matches(other)
+
+
+def test_isinstance_sees_the_arguments():
+    function = jit(answers)
+    for other in (X, torch.nn.Parameter(X, requires_grad=False), X.numpy(), 0.5):
+        assert torch.equal(function(X, other), answers(X, other))
+
+
+def test_pytorch_does_not_take_a_traced_tensor_for_its_own():
+    with pytest.raises((TypeError, DefinitionError)):
+        jit(lambda x: torch.relu(x))(X)
+
+
+def test_parameters_named_as_our_keywords_are_the_functions():
+    function, other = jit(lambda x, out, params=1: x + out * params), X * 2
+    for call in (function, function.compile(X, out=other, params=3)):
+        assert torch.equal(call(X, out=other, params=3), X * 7)
+    assert torch.equal(other, X * 2)
+    assert torch.equal(jit(lambda x, out=1: x if out is None else -x)(X, out=None), X)
+
+
+def test_a_saved_array_of_another_library_may_change():
+    w, b = torch.ones(2, requires_grad=True), np.array([2, 3], np.float32)
+    loss = jit(lambda w, b: (w * b).sum())(w, b)
+    b[:] = 7
+    loss.backward()
+    assert w.grad.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.as_tensor])
+def test_saved_packed_weights_are_right_or_refused(library):
+    w, packed = torch.ones(2, requires_grad=True), tilefuse.pack(library(np.array([2, 3], np.int8)))
+    loss = jit(lambda w, q: (w * ops.cast(q, DataType.Float)).sum())(w, packed)
+    packed.data[:] = 0
+    if library is np.asarray:
+        loss.backward()
+        assert w.grad.tolist() == [2, 3]
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
