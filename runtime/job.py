@@ -46,6 +46,7 @@ class Job:
     temporary_bytes: tuple[int, ...]
     allocates_outputs: bool
     overwrites: Mapping[int, int]  # from the slot of an input to that of the output which is the same memory
+    is_transient: bool = False  # its kernels are unloaded after their last use, which slows each call
 
     @property
     def output_slots(self) -> range:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -26,8 +28,9 @@ _CELL_BYTES = tensor_maps.BYTES  # every parameter gets room and alignment for t
 _CELL_WORDS = _CELL_BYTES // 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
+    module: Any
     handle: Any
     resident_clusters: int
 
@@ -53,13 +56,13 @@ def _resident_clusters(card: driver.Card, handle: Any, threads: int, smem_bytes:
     return int(driver.call(cu.cuOccupancyMaxActiveClusters, handle, config))
 
 
-@cache  # never unloaded, because a CUDA graph that we know nothing of may hold the function
 def _load(
     card: driver.Card, source: str, arch: str, name: str, threads: int, smem_bytes: int, cluster: int
 ) -> Function:
     cubin = kernel_cache.binary(source, arch).cubin
     with card.current(), driver.outside_capture():
-        handle = driver.call(cu.cuModuleGetFunction, driver.call(cu.cuModuleLoadData, cubin), name.encode())
+        module = driver.call(cu.cuModuleLoadData, cubin)
+        handle = driver.call(cu.cuModuleGetFunction, module, name.encode())
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call(cu.cuFuncSetAttribute, handle, limit, smem_bytes)
         resident = _resident_clusters(card, handle, threads, smem_bytes, cluster)
@@ -68,12 +71,31 @@ def _load(
             f"{card.name} has no room for {name}: {cluster} block(s) of {threads} threads and {smem_bytes} "
             "bytes of shared memory each. Use a smaller tile or cluster, or fewer stages."
         )
-    return Function(handle, resident)
+    return Function(module, handle, resident)
 
 
-def load(card: driver.Card, code: Code) -> Function:
+_load_for_good = cache(_load)  # a CUDA graph that we know nothing of may hold the function
+_unused: list[tuple[driver.Card, Any]] = []  # modules
+
+
+def load(card: driver.Card, code: Code, *, is_transient: bool = False) -> Function:
+    """Loads a kernel. If it `is_transient`, the caller keeps the result while work or a graph may use it."""
     k = code.kernel
-    return _load(card, code.source, code.build_arch, k.name, k.threads, k.smem_bytes, k.cluster)
+    arguments = card, code.source, code.build_arch, k.name, k.threads, k.smem_bytes, k.cluster
+    if not is_transient:
+        return _load_for_good(*arguments)
+    function = _load(*arguments)
+    weakref.finalize(function, _unused.append, (card, function.module)).atexit = False
+    return function
+
+
+def unload_unused() -> None:
+    """Unloads the transient kernels that nothing holds. It may wait for the card, so no finalizer does it."""
+    with suppress(IndexError):
+        while True:
+            card, module = _unused.pop()
+            with card.current(), driver.outside_capture():
+                driver.call(cu.cuModuleUnload, module)
 
 
 def host_values(kernel: Kernel, function: Function, sizes: Mapping[Var, int]) -> dict[Var, int]:

@@ -66,6 +66,7 @@ class CardRunner:
         self._card, self._context = card, int(card.context)
         self._workspace, self._zeroed = _Region(), _Region()
         self._launches: list[launch.Launch] = []
+        self._transient: list[launch.Function] = []
         self._prepare(job)
         lead, *others = libraries
         made = job.outputs if job.allocates_outputs else ()
@@ -89,7 +90,8 @@ class CardRunner:
             slot += 1
         for stage in job.stages:
             kernel, slots = stage.code.kernel, dict(stage.slots)
-            function = launch.load(self._card, stage.code)
+            function = launch.load(self._card, stage.code, is_transient=job.is_transient)
+            self._transient += [function] * job.is_transient
             values = launch.host_values(kernel, function, job.sizes)
             for needed in kernel.scratch:
                 region = self._zeroed if needed.zeroed else self._workspace
@@ -136,7 +138,16 @@ class CardRunner:
             self._give_to_graph(slots, [*results, workspace], stream)
         elif self._borrows and (foreign := [slot for slot in slots if isinstance(slot, Foreign)]):
             lifetimes.keep_until_done(foreign, stream)
+        if self._transient:
+            self._keep_kernels(stream)
         return results
+
+    def _keep_kernels(self, stream: int) -> None:
+        if driver.is_capturing(stream):
+            lifetimes.keep_with_graph(self._transient, stream)
+        else:
+            lifetimes.keep_until_done(self._transient, stream)
+            launch.unload_unused()
 
     def _wait_for_others(self, stream: int) -> list[int]:
         """Order the stream after those of the other libraries, and return the ones that it waits for."""

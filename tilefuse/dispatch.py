@@ -255,6 +255,7 @@ class Dispatcher:
             temporary_bytes=tuple(algebra.evaluate(e, sizes) for e in compiled.plan.temporary_bytes),
             allocates_outputs=not bound.outs,
             overwrites=overwrites,
+            is_transient=self._traces.is_churning,
         )
         return compiled, job
 

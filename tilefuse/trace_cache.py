@@ -39,7 +39,13 @@ class Traces(Generic[T]):
         self._known: dict[Key, list[T]] = {}  # newest first
         self._by_objects: dict[tuple[Any, ...], dict[T, Key]] = {}  # oldest first
         self._latest: Key = ()
+        self._dropped = 0
         self._causes: Counter[str] = Counter()
+
+    @property
+    def is_churning(self) -> bool:
+        """Whether traces come and go without end, so that their kernels must not stay on the card."""
+        return self._dropped > MAX_TRACES // 4
 
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -86,6 +92,7 @@ class Traces(Generic[T]):
         dropped = [(oldest, group.pop(oldest)) for oldest in list(group)[:-MAX_TRACES]]
         for objects in [objects for objects in self._by_objects if any(get() is None for get in objects)]:
             dropped += self._by_objects.pop(objects).items()
+        self._dropped += len(dropped)
         for old, old_key in dropped:
             self._known[old_key].remove(old)
             if not self._known[old_key]:

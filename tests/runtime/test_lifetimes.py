@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tilefuse
-from tilefuse import DataType, MatmulParams, ops
-from tilefuse.runtime import scratch
+from tilefuse import DataType, MatmulParams, ops, trace_cache
+from tilefuse.runtime import launch, scratch
 
 pytestmark = pytest.mark.gpu
 
@@ -266,3 +266,24 @@ def test_the_counters_of_destroyed_graphs_are_used_again(cupy, product, counters
             graph.launch()
             assert is_right(result)
     assert len(set(counters)) < 25
+
+
+@pytest.mark.filterwarnings("ignore:.*compiled again and again")
+def test_kernels_of_dropped_traces_are_unloaded_unless_a_graph_holds_them(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(trace_cache, "MAX_TRACES", 2)
+    unloaded, unload = [], launch.cu.cuModuleUnload
+    monkeypatch.setattr(launch.cu, "cuModuleUnload", lambda module: unloaded.append(module) or unload(module))
+    shifted, x, graph = (
+        tilefuse.jit(lambda x, n: x + n),
+        torch.zeros(8, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    for n in range(12):
+        assert shifted(x, n)[0] == n
+        if n == 5:
+            with torch.cuda.graph(graph):
+                captured = shifted(x, n)
+        gc.collect()
+    graph.replay()
+    assert captured[0] == 5 and 3 <= len(unloaded) <= 7
