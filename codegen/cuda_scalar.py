@@ -28,8 +28,13 @@ def _to_16_bits(name: str) -> str:
     return f'u32 r;\n  asm("cvt.rn.{name}x2.f32 %0, %1, %1;" : "=r"(r) : "f"(x));\n  return {{(u16)r}};'
 
 
+def _overflow(name: str, x: str, step: int) -> str:
+    """The term that takes a saturated e5m2 on to infinity, the next code. PTX can only saturate."""
+    return f" + (fabsf({x}) >= 61440.0f ? {step} : 0)" if name == "e5m2" else ""
+
+
 def _to_8_bits(name: str, mantissa: int, bias: int, largest: int) -> str:
-    """Rounds to nearest even and saturates, in one instruction where the card has it."""
+    """Rounds to nearest even, in one instruction where the card has it."""
     cut = 23 - mantissa
     return f"""u16 r;
 #if __CUDA_ARCH__ >= 890
@@ -42,7 +47,7 @@ def _to_8_bits(name: str, mantissa: int, bias: int, largest: int) -> str:
       : normal - {127 - bias << mantissa};
   r = x != x ? 0x7F : r | __float_as_uint(x) >> 31 << 7;
 #endif
-  return {{(u8)r}};"""
+  return {{(u8)(r{_overflow(name, "x", 1)})}};"""
 
 
 def _float_pair(name: str) -> str:
@@ -50,7 +55,7 @@ def _float_pair(name: str) -> str:
 #if __CUDA_ARCH__ >= 890
   u16 r;
   asm("cvt.rn.satfinite.{name}x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
-  return r;
+  return r{_overflow(name, "low", 1)}{_overflow(name, "high", 256)};
 #else
   return to_{name}(low).bits | to_{name}(high).bits << 8;
 #endif

@@ -15,7 +15,7 @@ from tilefuse.fusion.rounding import integer_range
 
 # Both change the type to the result's. `cast` rounds to it at once; `convert` stops at its compute type.
 # A float becomes an integer by truncation, clamped to the integer's range, and NaN becomes zero. Casts to
-# 8-bit floats saturate.
+# e4m3, which has no infinity, saturate.
 CONVERSIONS = frozenset({"cast", "convert"})
 
 FLOAT_ONLY = frozenset(

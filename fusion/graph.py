@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import networkx as nx
 
@@ -17,6 +18,9 @@ from tilefuse.fusion.parallel import MemoryType, Pipeline
 from tilefuse.fusion.sizes import Sizes
 from tilefuse.fusion.tensor import Strided, TensorView
 
+if TYPE_CHECKING:
+    from tilefuse.fusion.ops.fitting import Limit
+
 
 class Fusion:
     """The graph has a node for each TensorView and an edge from each operand to its consumer."""
@@ -27,6 +31,7 @@ class Fusion:
         self.graph: nx.DiGraph[TensorView] = nx.DiGraph()
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
+        self.scalar_limits: list[tuple[TensorView, Limit]] = []  # what ops require of run-time scalars
         self.revision = 0  # counts the changes to the graph, for those who remember facts about it
         self._sorted: list[TensorView] | None = None
         # What a schedule adds for the kernel as a whole.

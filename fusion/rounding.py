@@ -38,7 +38,7 @@ def round_to(values: Array, dtype: DataType) -> Array:
     if dtype.kind is Kind.Integer:
         return _truncate(values, dtype) if values.dtype.kind == "f" else _wrap(widen(values, dtype), dtype)
     values = widen(values, dtype)
-    if dtype.bits == 8:
+    if dtype is DataType.Float8_e4m3fn:  # it has no infinity
         largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         values = np.asarray(np.clip(values, -largest, largest))
     with np.errstate(over="ignore", invalid="ignore"):

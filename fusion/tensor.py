@@ -45,6 +45,8 @@ class TensorView(Operators, GroupPrimitives):
     it, and `allocation` the axes of its storage, outermost first.
     """
 
+    is_declared = False  # an input whose dtype the user stated, unlike that of a Python float
+
     def __init__(
         self,
         fusion: Fusion,

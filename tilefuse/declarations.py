@@ -13,6 +13,7 @@ import numpy as np
 from tilefuse.arguments import Argument, Scalar
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import DefinitionError, InputError
+from tilefuse.fusion.ops.promotion import DECLARED_NUMBERS
 from tilefuse.runtime.views import View
 from tilefuse.specialization import Layout
 
@@ -38,7 +39,8 @@ class ScalarDeclaration:
                     f"{name} is {number}, and {self.dtype!r} holds {limits.min} to {limits.max}."
                 )
         with np.errstate(over="ignore"):
-            return Scalar(self.dtype.numpy.type(number).item(), self.dtype)
+            held = self.dtype.numpy.type(number).item()
+        return Scalar(DECLARED_NUMBERS.get(self.dtype, type(held))(held), self.dtype)
 
 
 @dataclass(frozen=True)

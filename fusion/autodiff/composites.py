@@ -51,6 +51,10 @@ def _exp(x: TensorView) -> TensorView:
 # Pointwise
 
 
+def _in_compute_type(x: Operand, y: TensorView) -> TensorView:
+    return build.convert(build.computed_as(x, y.dtype), y.dtype.compute)
+
+
 @rule("relu")
 def _relu(g: TensorView, y: TensorView, x: Operand) -> Shares:
     yield x, lambda: ops.where(y <= 0, 0, g)
@@ -66,9 +70,22 @@ def _clamp(g: TensorView, y: TensorView, x: Operand, low: Operand | None, high: 
 
 @rule("hardtanh", "relu6")
 def _hardtanh(g: TensorView, y: TensorView, x: Operand, low: Operand = 0, high: Operand = 6) -> Shares:
-    yield x, lambda: ops.where(ops.le(x, low) | ops.ge(x, high), 0, g)
-    yield low, lambda: ops.where(ops.le(x, low), g, 0)
-    yield high, lambda: ops.where(ops.ge(x, high), g, 0)
+    """As in PyTorch, and unlike `clamp`, it does not round the bounds to 16 bits."""
+    z = _in_compute_type(x, y)
+    yield x, lambda: ops.where(ops.le(z, low) | ops.ge(z, high), 0, g)
+    yield low, lambda: ops.where(ops.le(z, low), g, 0)
+    yield high, lambda: ops.where(ops.ge(z, high), g, 0)
+
+
+@rule("hardsigmoid")
+def _hardsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Shares:
+    yield x, lambda: ops.where(abs(wide(x)) < 3, wide(g) / 6, 0)
+
+
+@rule("hardswish")
+def _hardswish(g: TensorView, y: TensorView, x: TensorView) -> Shares:
+    z = wide(x)
+    yield x, lambda: ops.where(z <= -3, 0, ops.where(z < 3, (z / 3 + 0.5) * g, g))
 
 
 @rule("gelu")
@@ -87,14 +104,14 @@ def _gelu(g: TensorView, y: TensorView, x: TensorView, approximate: str) -> Shar
 
 @rule("elu")
 def _elu(g: TensorView, y: TensorView, x: Operand, alpha: Operand) -> Shares:
-    z = build.convert(build.computed_as(x, y.dtype), y.dtype.compute)
+    z = _in_compute_type(x, y)
     yield x, lambda: ops.where(z > 0, g, ops.exp(z) * alpha * g)
     yield alpha, lambda: ops.where(z > 0, 0, ops.expm1(z) * g)
 
 
 @rule("softplus")
 def _softplus(g: TensorView, y: TensorView, x: Operand, beta: Operand, threshold: Operand) -> Shares:
-    z = build.convert(build.computed_as(x, y.dtype), y.dtype.compute)
+    z = _in_compute_type(x, y)
     is_linear, slope = z * beta > threshold, ops.sigmoid(z * beta)
     yield x, lambda: ops.where(is_linear, g, slope * g)
     yield beta, lambda: ops.where(is_linear, 0, (z * slope - y) / beta * g)

@@ -34,13 +34,16 @@ def _taps(patches: TensorView) -> range:
     return range(patches.ndim // 2 + 1, patches.ndim)
 
 
-def _at_first_maximum(patches: TensorView, view: View, labels: TensorView, largest: int) -> TensorView:
-    """The least label among the maxima of each window. Padding is never one, and NaN always is."""
+def _at_maximum(patches: TensorView, view: View, labels: TensorView, largest: int) -> TensorView:
+    """The label of each window's last NaN, or else of its first maximum, which is never padding."""
     is_inside = build.iota(
         [ONE, ONE, *build.extents(patches)[2:]], lambda *i: view.valid_at(i), DataType.Bool
     )
-    is_largest = (ops.eq(patches, ops.amax(patches, _taps(patches), True)) & is_inside) | ops.isnan(patches)
-    return ops.amin(ops.where(is_largest, labels, largest), _taps(patches), True)
+    is_largest = ops.eq(patches, ops.amax(patches, _taps(patches), True)) & is_inside
+    # Complemented, the labels of NaNs are negative and fall, so that one minimum serves both cases.
+    keys = ops.where(ops.isnan(patches), ops.bitwise_not(labels), ops.where(is_largest, labels, largest))
+    least = ops.amin(keys, _taps(patches), True)
+    return ops.maximum(least, ops.bitwise_not(least))
 
 
 def _collected(patches: TensorView, g: TensorView, chosen: TensorView, own: TensorView) -> TensorView:
@@ -52,15 +55,15 @@ def _collected(patches: TensorView, g: TensorView, chosen: TensorView, own: Tens
 
 
 def max_pool_share(g: TensorView, x: TensorView, how: Sequence[Any]) -> TensorView:
-    """A window's whole cotangent goes to its first maximum."""
+    """A window's whole cotangent goes to one element, as in PyTorch."""
     patches = _windows(x, how)
     if not isinstance(view := patches.definition, View):
         return ops.zeros_like(x)
     radices = build.extents(patches)[x.ndim :]
     count = math.prod(map(sweeps.fixed, radices))
-    dtype = DataType.UInt8 if count < 256 else DataType.Int32
+    dtype = DataType.Int8 if count < 128 else DataType.Int32
     tap = build.iota([*[ONE] * x.ndim, *radices], lambda *i: sweeps.number(i[x.ndim :], radices), dtype)
-    return _collected(patches, g, _at_first_maximum(patches, view, tap, count), readers(patches, tap))
+    return _collected(patches, g, _at_maximum(patches, view, tap, count), readers(patches, tap))
 
 
 def _place_type(sizes: Sequence[Expr]) -> DataType:
@@ -81,8 +84,8 @@ def max_pool_indices(x: TensorView, *how: Any) -> TensorView:
 
     dtype = _place_type(sizes)
     places = build.iota([ONE, ONE, *build.extents(patches)[2:]], place, dtype)
-    first = _at_first_maximum(patches, view, places, integer_range(dtype).stop - 1)
-    return ops.cast(ops.squeeze(first, _taps(patches)), DataType.Int)
+    chosen = _at_maximum(patches, view, places, integer_range(dtype).stop - 1)
+    return ops.cast(ops.squeeze(chosen, _taps(patches)), DataType.Int)
 
 
 @op

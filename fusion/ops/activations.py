@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from tilefuse.fusion.ops import pointwise
+from tilefuse.fusion.dtypes import DataType, Kind
+from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.pointwise import narrowed, widened
-from tilefuse.fusion.ops.promotion import Operand
+from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of
 from tilefuse.fusion.tensor import TensorView
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u), so these are twice the coefficients of GELU's tanh form.
@@ -71,7 +72,20 @@ def mish(x: Operand) -> TensorView:
 
 @op
 def hardtanh(x: Operand, min_val: Operand = -1, max_val: Operand = 1) -> TensorView:
+    """As `clamp`, but integers stay integers: a bound that is a float is truncated."""
+    if kind_of(x) is Kind.Integer:
+        min_val, max_val = map(_whole, (min_val, max_val))
     return pointwise.clamp(x, min_val, max_val)
+
+
+def _whole(bound: Operand) -> Operand:
+    if kind_of(bound) is not Kind.Float or not is_weak(bound):
+        return bound
+    if isinstance(bound, float):
+        return build.representable(bound, DataType.Int)
+    whole = pointwise.cast(bound, DataType.Int)
+    whole.from_scalars = True
+    return whole
 
 
 @op

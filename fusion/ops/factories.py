@@ -11,17 +11,18 @@ from tilefuse.fusion.index import ZERO, Expr
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.build import Shape
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.ops.promotion import DEFAULT_TYPES, Operand, is_weak, kind_of
+from tilefuse.fusion.ops.fitting import require_fit
+from tilefuse.fusion.ops.promotion import Operand, is_weak, type_of_scalars
 from tilefuse.fusion.ops.symbolic import Size, as_expr, size_value
 from tilefuse.fusion.tensor import TensorView
 
 
 def _filled(shape: Sequence[Expr], value: Operand, dtype: DataType | None) -> TensorView:
-    kind = kind_of(value)
     if dtype is None:
-        dtype = DEFAULT_TYPES[kind] if is_weak(value) else build.tensor(value).dtype
+        dtype = type_of_scalars([value]) if is_weak(value) else build.tensor(value).dtype
+    require_fit(value, build.data_type(dtype))
     if not isinstance(value, TensorView | Size):
-        return build.constant(value, build.data_type(dtype), shape)
+        return build.constant(value, dtype, shape)
     if isinstance(value, TensorView) and value.axes:
         raise error(f"the value must be a scalar, but its shape is {build.show(value.extents)}.")
     scalar = pointwise.cast(value, dtype)
@@ -91,12 +92,23 @@ def _integer_range(start: Expr, end: Expr, step: Expr, dtype: DataType) -> Tenso
     if stride == 0 or not sizes.expect(algebra.at_most(ZERO, distance)):
         raise _never_arrives(*map(sizes.show, (start, end, step)))
     count = sizes.extent(algebra.ceildiv(distance, stride))
+    if count != 0:
+        for value in (start, start + (count - 1) * step):
+            require_fit(Size(value), dtype)
     return pointwise.cast(build.iota([count], lambda i: start + i * step, dtype.compute), dtype)
 
 
 def _float_range(start: float, end: float, step: float, dtype: DataType) -> TensorView:
     if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise _never_arrives(start, end, step)
-    count = algebra.expr(math.ceil((end - start) / step))
+    if dtype.kind is Kind.Integer and (start % 1 or step % 1):
+        raise error(
+            f"{dtype.name} holds no fractions, but the range starts at {start} and has steps of {step}. "
+            f"Use whole numbers, or truncate each element with ops.cast(ops.arange(...), {dtype!r})."
+        )
+    count = math.ceil((end - start) / step)
+    if count:
+        for value in (start, start + (count - 1) * step):
+            require_fit(value, dtype)
     exact = dtype.compute if dtype.kind is Kind.Float else DataType.Double
-    return pointwise.cast(build.iota([count], lambda i: i, exact) * step + start, dtype)
+    return pointwise.cast(build.iota([algebra.expr(count)], lambda i: i, exact) * step + start, dtype)

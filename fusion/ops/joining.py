@@ -11,7 +11,8 @@ from tilefuse.fusion.exprs import Number
 from tilefuse.fusion.index import ZERO, Expr
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.ops.promotion import Operand, kind_of, promote_types
+from tilefuse.fusion.ops.fitting import require_fit
+from tilefuse.fusion.ops.promotion import Operand, promote_types
 from tilefuse.fusion.ops.symbolic import Size, as_expr
 from tilefuse.fusion.tensor import TensorView
 
@@ -65,7 +66,7 @@ def pad(
         return _pad_from_inside(x, shape, offsets, after, mode)
     if not isinstance(value, TensorView | Size):
         fill = 0 if value is None else value
-        kind_of(fill)  # refuses what is no number
+        require_fit(fill, x.dtype)
         return _place(x, shape, offsets, fill)
     if isinstance(value, TensorView) and value.axes:
         raise error(f"the value must be a scalar, but its shape is {build.show(value.extents)}.")

@@ -10,7 +10,9 @@ from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.exprs import Pointwise
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of, result_type
+from tilefuse.fusion.ops.fitting import always_fits, finite_range, require_fit
+from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of, result_type, type_of_scalars
+from tilefuse.fusion.ops.symbolic import Size, as_expr
 from tilefuse.fusion.tensor import TensorView
 
 ANY = frozenset(Kind)
@@ -20,6 +22,9 @@ REAL = ORDERED & NUMERIC
 BITS = frozenset({Kind.Bool, Kind.Integer})
 
 _SELECTIONS = ("where", "maximum", "minimum")  # their result is one of their operands
+_QUOTIENTS, _REMAINDERS = ("floor_divide", "trunc_divide"), ("remainder", "fmod")
+# On integers these give another result if an operand wraps first, which sums, products and bit masks do not.
+_NOT_MODULAR = (*_QUOTIENTS, *_REMAINDERS, "pow", "shift_left", "shift_right")
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"}
 
 
@@ -31,8 +36,12 @@ def _emit(function: str, operands: Sequence[tuple[Operand, DataType]], dtype: Da
     """A Pointwise of operands, each of which comes with the type that it is to be computed in."""
     for value, _ in operands:
         kind_of(value)  # refuses what is no operand
-    if function in _SELECTIONS and dtype.bits == 16:
-        operands = [(_as_held(value, wanted), wanted) for value, wanted in operands]
+    operands = [(_fitted(function, value, wanted), wanted) for value, wanted in operands]
+    if dtype.kind is Kind.Float and dtype.bits == 16:
+        operands = [
+            (_as_held(value, wanted) if _is_rounded_first(function, slot, value) else value, wanted)
+            for slot, (value, wanted) in enumerate(operands)
+        ]
     shape = build.common_shape(*(value.extents for value, _ in operands if isinstance(value, TensorView)))
     ready = tuple(
         build.computed_as(build.align(value, shape) if isinstance(value, TensorView) else value, wanted)
@@ -41,6 +50,26 @@ def _emit(function: str, operands: Sequence[tuple[Operand, DataType]], dtype: Da
     result = build.define(Pointwise(function, ready), shape, dtype)
     result.from_scalars = all(is_weak(value) for value, _ in operands)
     return result
+
+
+def _is_rounded_first(function: str, slot: int, value: Operand) -> bool:
+    """Whether PyTorch rounds this operand to the result's 16 bits, in a function where that can show."""
+    if function in _QUOTIENTS:
+        return slot == 0 or (isinstance(value, TensorView) and bool(value.axes))
+    return function in (*_SELECTIONS, *_REMAINDERS)
+
+
+def _fitted(function: str, value: Operand, dtype: DataType) -> Operand:
+    """An operand that keeps its meaning in `dtype`. A bound that no element can reach moves into range."""
+    if function in ("where", *_REMAINDERS) or (function in _NOT_MODULAR and dtype.kind is Kind.Integer):
+        require_fit(value, dtype)
+    elif function in ("maximum", "minimum") and not always_fits(value, dtype):
+        is_floor = function == "maximum"
+        require_fit(value, dtype, below=not is_floor, above=is_floor)
+        if dtype.kind is Kind.Integer:
+            end = finite_range(dtype)[0 if is_floor else 1]
+            return end if isinstance(value, int) else (maximum if is_floor else minimum)(value, end)
+    return value
 
 
 def _apply(
@@ -84,7 +113,7 @@ def narrowed(x: TensorView, dtype: DataType) -> TensorView:
 
 @op
 def cast(x: Operand, dtype: DataType) -> TensorView:
-    """Rounds to `dtype` at once. Floats saturate as integers and as 8-bit floats."""
+    """Rounds to `dtype` at once. Floats saturate as integers and as e4m3."""
     build.data_type(dtype)
     if not isinstance(x, TensorView):
         x = build.computed_as(x, promoted(x))
@@ -95,6 +124,12 @@ def cast(x: Operand, dtype: DataType) -> TensorView:
     return build.define(Pointwise("cast", (x,)), x.extents, dtype)
 
 
+def require_factor(factor: Operand, dtype: DataType) -> None:
+    """Refuses an `alpha` or its like that does not fit. A negative one subtracts from unsigned integers."""
+    is_unsigned = dtype in (DataType.UInt4, DataType.UInt8)
+    require_fit(factor, dtype.compute, below=not is_unsigned)
+
+
 def _scaled(a: Operand, b: Operand, alpha: Operand, function: str, kinds: Collection[Kind]) -> TensorView:
     if isinstance(alpha, int | float) and alpha == 1:
         return _apply(function, a, b, kinds=kinds)
@@ -102,6 +137,7 @@ def _scaled(a: Operand, b: Operand, alpha: Operand, function: str, kinds: Collec
     build.require_kind(dtype, NUMERIC)
     if kind_of(alpha).value > dtype.kind.value:
         raise error(f"alpha is a {kind_of(alpha).name.lower()}, but the result is {dtype.name}.")
+    require_factor(alpha, dtype)
     product = _emit("mul", [(b, dtype), (alpha, dtype)], dtype.compute)
     return _emit(function, [(a, dtype), (product, dtype)], dtype)
 
@@ -186,8 +222,9 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
 
 @op
 def where(condition: Operand, a: Operand, b: Operand) -> TensorView:
-    dtype = result_type([a, b], scalar=all(map(is_weak, (condition, a, b))))
-    return choose(condition, a, b, dtype)
+    if is_weak(a) and is_weak(b) and not is_weak(condition):
+        return choose(condition, a, b, type_of_scalars([a, b]))
+    return choose(condition, a, b, promoted(a, b))
 
 
 def choose(condition: Operand, a: Operand, b: Operand, dtype: DataType) -> TensorView:
@@ -205,7 +242,20 @@ def masked_fill(x: TensorView, mask: Operand, value: Operand) -> TensorView:
 def _compare(function: str, a: Operand, b: Operand) -> TensorView:
     dtype = promoted(a, b)
     build.require_kind(dtype, ANY if function in ("eq", "ne") else ORDERED)
+    if dtype.kind is Kind.Integer and not (always_fits(a, dtype) and always_fits(b, dtype)):
+        dtype = _comparable(a, b, dtype)
     return _emit(function, [(_as_held(a, dtype), dtype), (_as_held(b, dtype), dtype)], DataType.Bool)
+
+
+def _comparable(a: Operand, b: Operand, dtype: DataType) -> DataType:
+    """The type in which integers are compared with a number that may lie outside their own `dtype`."""
+    number = a if is_weak(a) else b
+    if isinstance(number, Size):
+        size, (lowest, highest) = as_expr(number), map(int, finite_range(dtype))
+        if build.sizes().decide(algebra.within(size - lowest, highest - lowest + 1)):
+            return dtype
+    require_fit(number, DataType.Int)
+    return DataType.Int
 
 
 def truth(x: Operand) -> Operand:

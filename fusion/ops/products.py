@@ -10,7 +10,7 @@ from tilefuse.fusion.index import ONE, Expr
 from tilefuse.fusion.instructions import is_one_family
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.ops.promotion import DEFAULT_TYPES, Operand, kind_of, promote_types
+from tilefuse.fusion.ops.promotion import DEFAULT_TYPES, Operand, is_weak, kind_of, promote_types
 from tilefuse.fusion.tensor import TensorView
 
 
@@ -180,20 +180,24 @@ def _add_product(
     term = addend(c, total, "the addend")
 
     def scaled(x: TensorView, factor: Operand, name: str) -> TensorView:
-        if isinstance(factor, int | float) and factor == 1:
-            return x
+        """A factor of zero leaves `x` unread, as in BLAS, so that a NaN in it does not spread."""
+        if isinstance(factor, int | float) and factor in (0, 1):
+            return x if factor else build.constant(0, total.dtype, x.extents)
         if kind_of(factor).value > total.dtype.kind.value:
             raise error(
                 f"{name} is a {kind_of(factor).name.lower()}, but the product is {dtype.name}. "
                 f"Write {name} * ops.cast(y, {DEFAULT_TYPES[kind_of(factor)]!r}) instead."
             )
-        return build.convert(x, total.dtype) * factor
+        pointwise.require_factor(factor, total.dtype)
+        x = build.convert(x, total.dtype)
+        if not isinstance(factor, int | float):
+            is_read = pointwise.ne(factor, 0)
+            # A tensor may be learned, and its gradient at zero needs `x`.
+            x = pointwise.where(is_read if is_weak(factor) else is_read | pointwise.isfinite(x), x, 0)
+        return x * factor
 
     result = scaled(total, alpha, "alpha")
-    # With beta == 0 the addend is not read, so a NaN in it does not spread.
-    if not isinstance(beta, int | float):
-        result = result + pointwise.where(pointwise.ne(beta, 0), scaled(term, beta, "beta"), 0)
-    elif beta != 0:
+    if not isinstance(beta, int | float) or beta != 0:
         result = result + scaled(term, beta, "beta")
     return build.convert(result, dtype)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Number
+from tilefuse.fusion.exprs import Number, ancestors
 from tilefuse.fusion.ops.context import error
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.rounding import integer_range
@@ -30,6 +30,20 @@ _NUMBER_KINDS = (
     (float, Kind.Float),
     (complex, Kind.Complex),
 )
+
+
+class DeclaredDouble(float):
+    """A constant that was declared as a Double."""
+
+
+class DeclaredComplexDouble(complex):
+    """A constant that was declared as a ComplexDouble."""
+
+
+DECLARED_NUMBERS: dict[DataType, type] = {
+    DataType.Double: DeclaredDouble,
+    DataType.ComplexDouble: DeclaredComplexDouble,
+}
 
 
 def kind_of(value: Operand) -> Kind:
@@ -84,3 +98,18 @@ def result_type(operands: Sequence[Operand], *, scalar: bool, at_least: Kind = K
         if candidate.kind.value > dtype.kind.value:
             dtype = promote_types(dtype, candidate)
     return dtype if dtype.kind is kind else promote_types(dtype, DEFAULT_TYPES[kind])
+
+
+def type_of_scalars(values: Sequence[Operand]) -> DataType:
+    """The dtype of a tensor that holds only these numbers. Scalars declared in double precision keep it."""
+    dtype = result_type(values, scalar=False)
+    if dtype.kind in (Kind.Float, Kind.Complex) and any(map(_is_declared_double, values)):
+        return promote_types(dtype, DataType.Double)
+    return dtype
+
+
+def _is_declared_double(value: Operand) -> bool:
+    if not isinstance(value, TensorView):
+        return isinstance(value, DeclaredDouble | DeclaredComplexDouble)
+    sources = ancestors([value], lambda tv: tv.operands)
+    return any(tv.is_declared and tv.dtype in DECLARED_NUMBERS for tv in sources)

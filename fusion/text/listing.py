@@ -62,6 +62,7 @@ class Listing:
         extents = tuple(self._extent(size) for size in declared.shape or ())
         memory = None if declared.shape is None else Strided.dense(extents)
         tv = self.fusion.add_input(declared.name, extents, declared.dtype, memory)
+        tv.is_declared = True
         self.inputs.append(declared)
         self.recording.add_input(tv)
         return tv
@@ -91,6 +92,8 @@ class Listing:
     def replay(self, inputs: Sequence[TensorView]) -> list[TensorView]:
         """Repeats the calls on the inputs of another fusion, whose sizes and tensors get the user's names."""
         self._bind_sizes(inputs)
+        for tv in inputs:
+            tv.is_declared = True
         named = [tv for tv in self.fusion.graph if id(tv) in self.names]
         recording, count = copy.copy(self.recording), len(self.recording.outputs)
         recording.outputs = [*recording.outputs, *named]

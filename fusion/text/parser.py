@@ -13,6 +13,7 @@ from typing import Any
 from tilefuse.fusion import ops
 from tilefuse.fusion.errors import DefinitionError
 from tilefuse.fusion.ops.context import OPS, OpCall, building, map_leaves, running
+from tilefuse.fusion.ops.promotion import DECLARED_NUMBERS
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text import limits
@@ -257,6 +258,8 @@ class _Reader:
         return args, kwargs
 
     def _call(self, name: str, nodes: Sequence[Any], place: Place) -> Any:
+        if name in DTYPES and DTYPES[name] in DECLARED_NUMBERS:
+            return self._declared_number(name, nodes, place)
         if name not in self._ops:
             advice = f"{suggestion(name, ops.__all__, '')} The ops are those of tilefuse.ops."
             raise place.error(f"{name} is not an op. {advice.lstrip()}")
@@ -266,6 +269,15 @@ class _Reader:
         if kwargs or len(args) != 2 or not all(isinstance(part, int | float) for part in args):
             raise place.error("A complex number is made of two plain numbers. Write complex(0.5, -1).")
         return complex(*args)
+
+    def _declared_number(self, name: str, nodes: Sequence[Any], place: Place) -> Any:
+        args, kwargs = self._arguments(nodes)
+        kinds = int | float if name == "f64" else int | float | complex
+        if kwargs or len(args) != 1 or not isinstance(args[0], kinds):
+            raise place.error(
+                f"{name}() declares the type of one number. For a tensor, write cast(x, {name})."
+            )
+        return DECLARED_NUMBERS[DTYPES[name]](args[0])
 
     def _apply(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place) -> Any:
         fusion, signature = self._listing.fusion, inspect.signature(OPS[name])

@@ -9,6 +9,7 @@ from typing import Any
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
 from tilefuse.fusion.ops.context import map_leaves
+from tilefuse.fusion.ops.promotion import DeclaredComplexDouble, DeclaredDouble
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.recording import Call
 from tilefuse.fusion.tensor import TensorView
@@ -110,6 +111,10 @@ class _Printer:
                 return repr(value)
             case int():
                 return repr(int(value) if abs(value) < MAX_INTEGER else float(value))  # as ops take it
+            case DeclaredDouble():
+                return f"f64({float(value)!r})"
+            case DeclaredComplexDouble():
+                return f"c128({self._value(complex(value))})"
             case float():
                 return repr(float(value))
             case complex():

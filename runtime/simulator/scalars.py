@@ -12,11 +12,11 @@ from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.exprs import Number
 from tilefuse.runtime.simulator.lanes import Array
 
-FLOAT8_LARGEST = {DataType.Float8_e4m3fn: 448.0, DataType.Float8_e5m2: 57344.0}
+E4M3_LARGEST = 448.0
 
 
 def cast(x: Any, dtype: DataType) -> Any:
-    """Floats clamp to an integer's range and saturate to 8-bit floats. Integers wrap."""
+    """Floats clamp to an integer's range and saturate to e4m3. Integers wrap."""
     source = x.dtype
     if source == dtype.numpy:
         return x
@@ -27,8 +27,9 @@ def cast(x: Any, dtype: DataType) -> Any:
     if dtype.kind is Kind.Integer and x.dtype.kind == "f":
         return _clamp_to_integer(x.astype(np.float64), dtype)
     if dtype.kind is Kind.Float and dtype.bits == 8:
-        largest = FLOAT8_LARGEST[dtype]
-        x = np.clip(x.astype(np.float32), -largest, largest)
+        x = x.astype(np.float32)
+    if dtype is DataType.Float8_e4m3fn:
+        x = np.clip(x, -E4M3_LARGEST, E4M3_LARGEST)
     return x.astype(dtype.numpy)
 
 

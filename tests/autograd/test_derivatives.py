@@ -66,7 +66,7 @@ CASES = {
     "constant powers": (lambda o, x: [x**p for p in (0, 1, 2, 3, -1, 0.5, 1.7)] + [2**x], X.abs()),
     "scalars": (lambda o, x, s, t: o.add(x * s, t, alpha=s) / x.shape[0], X, 0.5, randn()),
     "a scalar alone": (lambda o, t: t.exp() * t, randn()),
-    "clamp": (lambda o, x: (o.clamp(x, 0, 2), o.clamp(x, min=1), o.clamp(x, max=2.0)), TIES),
+    "clamp": (lambda o, x: (o.clamp(x, 0, 1), o.clamp(x, min=1), o.clamp(x, max=0.5)), X),
     "clamp by tensors": (lambda o, x, a, b: o.clamp(x, a, b), X, Y, randn(6)),
     "activations": (lambda o, x: (o.gelu(x, approximate="tanh"), o.softplus(x, 2.0, 1.0), o.elu(x, 0.5)), X),
     "where": (

@@ -157,7 +157,7 @@ def test_functions(device, dtype):
 def test_casts(device, dtype):
     x = every_value(dtype)
     program = every_cast.compile(x, device=device)
-    expected, faults = program.reference(x) | {dtype.name: x}, []  # a mere copy does not saturate
+    expected, faults = program.reference(x), []
     for name, got in program(x).items():
         faults += describe(name, differs(got, expected[name]), got, expected[name], x)
     assert not faults, "\n".join(faults)

@@ -119,7 +119,7 @@ def test_every_function_has_a_case():
         (I32, DataType.BFloat16, [257, 259], [256, 260]),
         (BOOL, DataType.BFloat16, [True, False], [1, 0]),
         (F32, DataType.Float8_e4m3fn, [1000, -INF, NAN], [448, -448, NAN]),
-        (DataType.BFloat16, DataType.Float8_e5m2, [1e9], [57344]),
+        (DataType.BFloat16, DataType.Float8_e5m2, [57344, 1e9], [57344, np.inf]),
         (DataType.Float8_e5m2, F16, [1.5], [1.5]),
         (DataType.ComplexFloat, F32, [1 + 2j], [1]),
     ],

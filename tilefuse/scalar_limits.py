@@ -1,0 +1,53 @@
+"""Checks on the host, before a launch, that run-time scalars fit the dtypes that ops put them into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from tilefuse.fusion import reference
+from tilefuse.fusion.errors import InputError
+from tilefuse.fusion.exprs import ancestors, beneath_views
+from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.index import Var
+from tilefuse.fusion.tensor import Strided, TensorView
+
+R = TypeVar("R")
+
+
+def checking(
+    run: Callable[[Sequence[Any]], R], fusion: Fusion, sizes: Mapping[Var, int]
+) -> Callable[[Sequence[Any]], R]:
+    """`run`, behind the checks that `fusion` needs. Its argument starts with a value for each input."""
+    scalars = [(beneath_views(tv), limit) for tv, limit in fusion.scalar_limits]
+    checks = [(_reader(tv, sizes), limit) for tv, limit in dict.fromkeys(scalars) if not tv.axes]
+    if not checks:
+        return run
+
+    def checked(inputs: Sequence[Any]) -> R:
+        for read, limit in checks:
+            if not limit.admits(number := read(inputs)):
+                place = f"{limit.call.location}: " if limit.call.location else ""
+                raise InputError(f"{place}{limit.call.name}: {limit.complaint(number)}")
+        return run(inputs)
+
+    return checked
+
+
+def _reader(scalar: TensorView, sizes: Mapping[Var, int]) -> Callable[[Sequence[Any]], Any]:
+    """What gives the scalar's value from those of the inputs."""
+    sources = ancestors([scalar], lambda tv: tv.operands)
+    places = {tv: place for place, tv in enumerate(scalar.fusion.inputs) if tv in sources}
+    if scalar in places:
+        place = places[scalar]
+        return lambda inputs: inputs[place]
+    formula = Fusion(sizes=scalar.fusion.sizes)
+    known = {tv: formula.add_input(tv.name, (), tv.dtype, None) for tv in places}
+    formula.add_output(formula.import_tensors([scalar], known)[0], Strided.dense(()))
+
+    @lru_cache(maxsize=16)  # NumPy takes longer than a launch, and most scalars repeat
+    def evaluate(*values: Any) -> Any:
+        return reference.evaluate(formula, values, sizes)[0].item()
+
+    return lambda inputs: evaluate(*[inputs[place] for place in places.values()])
