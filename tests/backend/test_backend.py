@@ -283,6 +283,35 @@ def test_interpolation_is_not_traced_as_gathers(device, randn):
     assert not left(report)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_interpolation_chooses_the_pixels_that_eager_mode_does(dynamic, device, randn):
+    def function(x):
+        return (
+            F.interpolate(x, scale_factor=1.2),
+            F.interpolate(x, scale_factor=(1.2, 1.7), mode="bilinear"),
+            F.interpolate(x[0], scale_factor=41),
+            torch.ops.aten.upsample_nearest2d(x, None, [1.2, 1.2]),
+        )
+
+    fast, _ = compiled(function, device, dynamic=dynamic)
+    for x in [randn(1, 3, 2, 2), randn(1, 3, 7, 7)][: 1 + dynamic]:
+        close(with_gradients(fast, x), with_gradients(function, x))
+
+
+def test_the_report_lists_the_ops_inside_higher_order_ops(device, randn):
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: F.dropout(x).cos(), x, use_reentrant=False)
+
+    fast, report = compiled(function, device)
+    with_gradients(fast, randn(4, 4))
+    assert [[*graph.left] for graph in report.graphs] == [
+        [("aten.native_dropout", "it draws random numbers")]
+    ] * 2
+    fast, report = compiled(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: -x, [x]), device)
+    fast(randn(4))
+    assert left(report).items() >= {"sin": "it is inside cond", "neg": "it is inside cond"}.items()
+
+
 def test_a_size_that_pytorch_needs_does_not_end_a_region(device, randn):
     def block():
         return torch.nn.Conv2d(4, 4, 2, 2), torch.nn.BatchNorm2d(4), torch.nn.ReLU()

@@ -2,6 +2,7 @@
 
 import pytest
 from backend_harness import compiled, left, place, torch, with_gradients
+from promotion_sweep import OPS, cases, fault
 
 F = torch.nn.functional
 
@@ -93,6 +94,30 @@ def test_family(function, device):
     assert left(report).keys() <= (
         {"lift_fresh_copy", "zeros"} if (function, device) == (parts, "cuda") else set()
     )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_sample_of_mixed_dtypes_promotes_as_in_eager_mode():
+    assert not [found for name in OPS for kinds in cases(name, 2) if (found := fault(name, kinds))]
+
+
+def test_steps_of_one_op_do_not_wrap_or_round(device):
+    def function(zero, a, b, x, nans):
+        return (
+            torch.addcmul(zero, a, b),
+            torch.addcmul(zero.double(), a, b, value=0.7),
+            torch.addmv(zero, nans[:1], nans[0], alpha=0),
+            a < 300,  # eager mode wraps the number
+            x % 0.7,
+            torch.ops.aten.hardtanh_backward(x, x, -0.7, 0.7),
+        )
+
+    inputs = torch.zeros(1), torch.tensor([100]).char(), torch.tensor([3]).char()
+    inputs += torch.tensor([0.7]).bfloat16(), torch.full((2, 2), torch.nan)
+    inputs = [x.to(place(device)) for x in inputs]
+    fast, report = compiled(function, device)
+    torch.testing.assert_close(fast(*inputs), function(*inputs))
+    assert left(report) == {"lt": "the number 300 does not fit Int8"}
 
 
 def test_narrow_and_grouped_products(device):

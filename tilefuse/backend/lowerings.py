@@ -15,6 +15,8 @@ from tilefuse.backend import indexing, narrow_functions, windows
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ops.pointwise import promoted
+from tilefuse.fusion.rounding import integer_range
 from tilefuse.fusion.tensor import TensorView
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -120,6 +122,44 @@ def _lerp(start: TensorView, end: TensorView, weight: Any) -> TensorView:
     return ops.where(ops.lt(ops.abs(weight), 0.5), start + weight * step, end - (1 - weight) * step)
 
 
+def _in_one_type(*operands: Any, at_least: Kind = Kind.Bool) -> list[Any]:
+    """For an op of several steps, each of which would otherwise promote only its own operands."""
+    dtype = promoted(*operands, at_least=at_least)
+    return [ops.cast(x, dtype) if isinstance(x, TensorView) and x.dtype is not dtype else x for x in operands]
+
+
+def _addcmul(x: TensorView, a: TensorView, b: TensorView, value: Any = 1) -> TensorView:
+    x, a, b = _in_one_type(x, a, b)
+    return ops.add(x, value * a * b) if x.dtype.kind is Kind.Float else ops.add(x, a * b, alpha=value)
+
+
+def _addcdiv(x: TensorView, a: TensorView, b: TensorView, value: Any = 1) -> TensorView:
+    x, a, b = _in_one_type(x, a, b, at_least=Kind.Float)
+    return ops.add(x, value * (a / b))
+
+
+def _fma(*operands: Any) -> TensorView:
+    a, b, c = _in_one_type(*operands)
+    return ops.add(a * b, c)
+
+
+def _addmv(c: TensorView, a: TensorView, x: TensorView, *, beta: Any = 1, alpha: Any = 1) -> TensorView:
+    column = ops.addmm(ops.unsqueeze(c, -1), a, ops.unsqueeze(x, -1), beta=beta, alpha=alpha)
+    return ops.squeeze(column, -1)
+
+
+def _within_range(function: Lowering) -> Lowering:
+    """Eager mode wraps or refuses an integer outside the tensor's range, where the ops are exact."""
+
+    def lower(x: TensorView, *args: Any, **kwargs: Any) -> Any:
+        for number in (*args, *kwargs.values()):
+            if x.dtype.kind is Kind.Integer and type(number) is int and number not in integer_range(x.dtype):
+                raise DefinitionError(f"the number {number} does not fit {x.dtype.name}")
+        return function(x, *args, **kwargs)
+
+    return lower
+
+
 def _round(x: TensorView) -> TensorView:
     return ops.round(x) if x.dtype.kind is Kind.Float else x
 
@@ -187,13 +227,14 @@ SIZES: dict[Any, Lowering] = {
 }
 COMPUTATIONS: dict[Any, Lowering] = {
     **_by_name("""
-        add sub mul div floor_divide remainder fmod pow neg abs sign reciprocal maximum minimum clamp copysign
+        add sub mul div floor_divide remainder fmod pow neg abs sign reciprocal maximum minimum copysign
         floor ceil trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh
-        cosh erf erfc relu leaky_relu silu mish sigmoid softplus hardtanh hardsigmoid hardswish
-        eq ne lt le gt ge isnan isinf logical_and logical_or logical_xor logical_not masked_fill tril triu
+        cosh erf erfc relu leaky_relu silu mish sigmoid softplus hardsigmoid hardswish
+        isnan isinf logical_and logical_or logical_xor logical_not masked_fill tril triu
         bitwise_and bitwise_or bitwise_xor bitwise_not sum prod mean amax amin argmax argmin logsumexp
         bitwise_left_shift bitwise_right_shift flip stack index_select scatter_add index_add addmm baddbmm
     """),
+    **{op: _within_range(f) for op, f in _by_name("eq ne lt le gt ge clamp hardtanh").items()},
     aten.true_divide: ops.div,
     aten.__lshift__: ops.bitwise_left_shift,
     aten.__rshift__: ops.bitwise_right_shift,
@@ -202,12 +243,13 @@ COMPUTATIONS: dict[Any, Lowering] = {
     aten.where.self: ops.where,
     aten.round.default: _round,
     aten.rsub: lambda a, b, alpha=1: ops.sub(b, a, alpha=alpha),
-    aten.addcmul: lambda x, a, b, value=1: x + value * a * b,
-    aten.addcdiv: lambda x, a, b, value=1: x + value * (a / b),
-    inductor_prims.fma: lambda a, b, c: a * b + c,  # how Dynamo traces the steps of optimizers
+    aten.addcmul: _addcmul,
+    aten.addcdiv: _addcdiv,
+    aten.addmv: _addmv,
+    inductor_prims.fma: _fma,  # how Dynamo traces the steps of optimizers
     aten.lerp: _lerp,
-    aten.clamp_min: lambda x, least: ops.clamp(x, min=least),
-    aten.clamp_max: lambda x, most: ops.clamp(x, max=most),
+    aten.clamp_min: _within_range(lambda x, least: ops.clamp(x, min=least)),
+    aten.clamp_max: _within_range(lambda x, most: ops.clamp(x, max=most)),
     aten.clone: _same,
     aten.lift_fresh_copy: _same,
     aten.copy: _copy,

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from tilefuse.arguments import TensorSpec
 from tilefuse.backend import lowerings, support
+from tilefuse.backend.left import left_ops, op_name
 from tilefuse.backend.region import Definition, Input, Region, Result, compile_together, padded_strides
 from tilefuse.backend.report import GraphReport
 from tilefuse.backend.steps import Step
@@ -65,13 +66,12 @@ class _Partition:
             if taken and _device(taken[0]) != _device(node):
                 self.stages.append(_Stage())
             self._take(node, len(self.stages) - 1)
-            report.taken[_name(node)] += 1
+            report.taken[op_name(node.target)] += 1
         else:
             if needs == len(self.stages) - 1 or _writes_in_place(node):
                 self.stages.append(_Stage())
             self.stages[-1].left.append(node)
-            if tensors_of(node) and node.target is not torch.ops.aten.copy_.default:  # it updates an input
-                report.left[_name(node), reason] += 1
+            report.left.update(left_ops(node, reason))
 
     def _follow(self, item: Node, results: Node, needs: int) -> None:
         if results in self.shared:
@@ -121,10 +121,6 @@ class _Partition:
                 seen.add(node)
                 readers += node.all_input_nodes if node in self.shared else []
         return seen
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
 
 
 def _writes_in_place(node: Node) -> bool:

@@ -38,7 +38,7 @@ def device_type(options: Options) -> str:
 
 def obstacle(node: Node, device_type: str) -> str | None:
     if lowerings.find(node) is None:
-        return _without_lowering(node)
+        return without_lowering(node.target)
     operands = node.all_input_nodes
     if lowerings.find(node, lowerings.SIZES):
         is_size = all(isinstance(value_of(n), torch.SymInt | torch.Tensor) for n in (node, *operands))
@@ -54,7 +54,7 @@ def obstacle(node: Node, device_type: str) -> str | None:
     if reason := next(filter(None, map(_tensor_obstacle, tensors)), None):
         return reason
     if is_computed and any(t.is_floating_point() and t.itemsize == 1 for t in tensors_of(node)):
-        return "it rounds to an 8-bit float, which saturates in tilefuse"
+        return "it rounds to an 8-bit float, whose overflow differs between versions of PyTorch"
     if any(isinstance(value_of(n), SYMBOLS) and hint(value_of(n)) is None for n in operands):
         return "an argument depends on data"
     if is_computed and _has_gaps(node) and _shows_storage(node):
@@ -76,12 +76,12 @@ def _shows_storage(node: Node) -> bool:
     )
 
 
-def _without_lowering(node: Node) -> str:
-    if str(node.target).startswith("tilefuse."):
+def without_lowering(target: object) -> str:
+    if str(target).startswith("tilefuse."):
         return "it is a jitted function, which has kernels of its own"
-    if "attention" in str(node.target):
+    if "attention" in str(target):
         return "attention is PyTorch's"
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         return "it draws random numbers"
     return "tilefuse has no such op"
 

@@ -1,0 +1,36 @@
+"""Lists for the report the ops that a node runs in PyTorch, looking inside higher-order ops."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import GraphModule, Node
+
+from tilefuse.backend import support
+from tilefuse.backend.values import tensors_of
+
+_UNLISTED = (operator.getitem, torch.ops.aten.copy_.default)  # the second updates an input
+
+
+def op_name(target: object) -> str:
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+def left_ops(node: Node, reason: str) -> Iterator[tuple[str, str]]:
+    """The name of each op, with the reason why it is left."""
+    if not isinstance(node.target, HigherOrderOperator):
+        if tensors_of(node) and node.target not in _UNLISTED:
+            yield op_name(node.target), reason
+    elif wrapped := [arg for arg in node.args if isinstance(arg, OpOverload)]:
+        # Such a node only adds state to one op, as the saved generator of a checkpointed dropout.
+        yield op_name(wrapped[0]), support.without_lowering(wrapped[0])
+    else:
+        yield op_name(node.target), reason
+        for attribute in (operand for operand in node.all_input_nodes if operand.op == "get_attr"):
+            body = operator.attrgetter(attribute.target)(node.graph.owning_module)
+            for inner in body.graph.nodes if isinstance(body, GraphModule) else ():
+                if inner.op == "call_function":
+                    yield from left_ops(inner, f"it is inside {op_name(node.target)}")
