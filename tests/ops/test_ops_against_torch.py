@@ -121,14 +121,13 @@ def test_binary(name):
     )
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_promotion_of_tensors_and_scalars():
     types = [*TYPES, "complex64"]
     operands = [np.ones(shape, dtype) for dtype in types for shape in ((2,), ())]
     for a, b in itertools.product(operands, [*operands, True, 3, 2.5]):
-        (wanted,) = expected(lambda o, a, b: a * b, (a, b))
-        if wanted.dtype != torch.complex32:  # there are no 16-bit complex types here
-            assert_same(run(lambda o, a, b: a * b, a, b), [wanted])
+        wanted = torch.result_type(to_torch(a), to_torch(b))
+        if not (wanted.is_complex and wanted.itemsize == 4):  # there are no 16-bit complex types here
+            assert_same(run(lambda o, a, b: a * b, a, b), expected(lambda o, a, b: a * b, (a, b)))
     for a, number in itertools.product(operands, [True, 3, 2.5, 1j]):
         if number != 1j or "16" not in a.dtype.name:
             check(lambda o, a, number=number: number * a, a)
