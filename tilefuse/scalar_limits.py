@@ -17,15 +17,15 @@ R = TypeVar("R")
 
 
 def checking(
-    run: Callable[[Sequence[Any]], R], fusion: Fusion, sizes: Mapping[Var, int]
-) -> Callable[[Sequence[Any]], R]:
+    run: Callable[[list[Any]], R], fusion: Fusion, sizes: Mapping[Var, int]
+) -> Callable[[list[Any]], R]:
     """`run`, behind the checks that `fusion` needs. Its argument starts with a value for each input."""
     scalars = [(beneath_views(tv), limit) for tv, limit in fusion.scalar_limits]
     checks = [(_reader(tv, sizes), limit) for tv, limit in dict.fromkeys(scalars) if not tv.axes]
     if not checks:
         return run
 
-    def checked(inputs: Sequence[Any]) -> R:
+    def checked(inputs: list[Any]) -> R:
         for read, limit in checks:
             if not limit.admits(number := read(inputs)):
                 place = f"{limit.call.location}: " if limit.call.location else ""
