@@ -32,6 +32,7 @@ from tilefuse.runtime.on_card import CardRunner, CopyingRunner, to_numpy
 from tilefuse.runtime.on_simulator import SimulatorRunner
 from tilefuse.runtime.packing import Packed
 from tilefuse.runtime.views import View
+from tilefuse.scalar_limits import checking
 from tilefuse.scheduler.aliasing import can_overwrite
 from tilefuse.scheduler.plan import MatmulSegment
 from tilefuse.specialization import Layout
@@ -275,7 +276,7 @@ class Dispatcher:
             runner = CopyingRunner(job, target.card, libraries[0])
         else:
             runner = CardRunner(job, target.card, libraries)
-        prepared = _Prepared(runner, bound.trace.packer())
+        prepared = _Prepared(checking(runner, bound.trace.fusion, bound.sizes), bound.trace.packer())
         if compiled.awaits_tuning:
             return prepared
         if bound.outs:

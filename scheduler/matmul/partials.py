@@ -97,9 +97,11 @@ class _Parts:
         """Chan's formula: a part adds its own squared deviations, and those of its mean."""
         apply, count = self._apply, self._count()
         mean = apply("mul", self._reduced("add", pivot.value), apply("div", 1, self._count(least=1)))
-        deviation = apply("sub", self._tiled(pivot.value, 0), self._spread(mean))
+        centre = apply("where", apply("lt", apply("abs", mean), float("inf")), mean, 0)  # not inf - inf
+        deviation = apply("sub", self._tiled(pivot.value, 0), self._spread(centre))
         squares = self._partial("add", self._masked(apply("mul", deviation, deviation)))
-        offset = apply("sub", mean, pivot.shift)
+        # Infinities of both signs have no mean. Their squares are infinite, or NaN if the shift is infinite.
+        offset = apply("sub", apply("where", apply("eq", mean, mean), mean, pivot.shift), pivot.shift)
         weighted = apply("where", apply("gt", count, 0), apply("mul", count, apply("mul", offset, offset)), 0)
         return apply("add", squares, weighted)
 

@@ -60,3 +60,11 @@ def test_a_learned_factor_has_a_gradient_at_zero(device):
     x, zero = (placed(value, device) for value in (torch.ones(2, 2), torch.zeros(())))
     function = tilefuse.jit(lambda x, a, b: ops.addmm(x, x, x, alpha=a, beta=b), device=device)
     assert [g.item() for g in gradients(function, x, zero, zero)[1:]] == [8, 4]
+
+
+def test_a_run_time_scalar_must_fit_in_training_too(device):
+    fill = tilefuse.jit(lambda x, value: x.masked_fill(x > 0, -value), device=device)
+    x = placed(torch.tensor([1, -1]).half(), device)
+    assert gradients(lambda x: fill(x, 5.0), x)[0].tolist() == [0, 1]
+    with pytest.raises(tilefuse.InputError, match="does not fit Half"):
+        gradients(lambda x: fill(x, 1e9), x)

@@ -151,6 +151,16 @@ def test_infinities_and_nan_are_as_in_one_pass(device):
     run(masked, normal((8, K)), normal((N, K)), mask, device=device, kernels=2)
 
 
+def test_squared_deviations_of_infinities_are_as_in_one_pass(device):
+    def deviations(x, w, mask):
+        y = wide_product(x, w) + mask
+        return ops.sum((y - ops.clamp(ops.amax(y, 1, True), max=9)) ** 2, 1), ops.var(y, 1)
+
+    mask = np.zeros((8, 4500), np.float32)  # too long to be held whole
+    mask[0, 5], mask[1, 590], mask[2, 3:5], mask[3, 7] = np.inf, -np.inf, (np.inf, -np.inf), np.nan
+    run(deviations, normal((8, K)), normal((4500, K)), mask, device=device, kernels=2, arch="sm_80")
+
+
 def test_a_long_column_sum_is_fused_and_compiles_cleanly():
     x, w, matrix = (np.empty(shape, BF16) for shape in [(8192, 768), (3072, 768), (8192, 3072)])
     program = compiled(bias_gradient_of, x, w, matrix)

@@ -99,6 +99,20 @@ def test_the_check_of_a_run_time_scalar(name, derive):
         checked([x, 1e9])
 
 
+def test_a_run_time_scalar_is_checked_on_every_call(device):
+    fill = tilefuse.jit(lambda x, value: x.masked_fill(x > 0, value), device=device)
+    x = np.ones(2, np.float16)
+    assert fill(x, -np.inf).tolist() == [-np.inf] * 2
+    with pytest.raises(InputError, match="does not fit Half"):
+        fill(x, -1e9)
+    with FusionDefinition() as fd:
+        fd.add_output(
+            ops.full_like(fd.define_tensor([-1], dtype=DataType.Int8), fd.define_scalar(DataType.Int))
+        )
+    with pytest.raises(InputError, match="the number 300 does not fit Int8"):
+        fd.execute([np.ones(2, np.int8), 300], device=device)
+
+
 def test_an_integer_range_takes_no_fractions():
     for start, step in ((0, 1.5), (0.5, 1)):
         with pytest.raises(DefinitionError, match="Int32 holds no fractions"):

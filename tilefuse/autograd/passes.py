@@ -125,6 +125,8 @@ class Pass(Source):
                 (value,) = fusion.import_tensors([tv], known, sizes)
                 with running(OpCall("cast", fusion, tv.location)):
                     known[tv] = ops.cast(value, value.dtype) if tv in self._rounded else value
+        limits = self.results[0].fusion.scalar_limits
+        fusion.scalar_limits += [(known[tv], limit) for tv, limit in limits if tv in known]
         return [known[tv] for tv in self.results]
 
 

@@ -62,7 +62,8 @@ def scatter(x: TensorView, dim: int, index: TensorView, new: Any) -> TensorView:
         if d != dim and size != given:  # the other rows stay as they are
             index = pad_axis(index + 1, d, 0, size - given) - 1
             new = pad_axis(new, d, 0, size - given) if has_rows else new
-    return ops.where(ops.eq(_along(x, dim), index), ops.cast(new, x.dtype), x)
+    new = ops.cast(new, x.dtype) if isinstance(new, TensorView) else ops.full((), new, dtype=x.dtype)
+    return ops.where(ops.eq(_along(x, dim), index), new, x)
 
 
 def _is_mask(index: TensorView) -> bool:

@@ -78,7 +78,7 @@ class Epilogue:
         if self.result.kind is Kind.Integer:
             limits = integer_range(self.result)
             value = np.clip(value, limits[0], limits[-1])
-        elif self.result.bits == 8:
+        elif self.result is DataType.Float8_e4m3fn:
             largest = float(ml_dtypes.finfo(self.result.numpy).max)  # type: ignore[no-untyped-call]
             value = np.clip(value, -largest, largest)
         return value
