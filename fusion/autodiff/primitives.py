@@ -10,7 +10,7 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, spread, summed, wide, with_axes
 from tilefuse.fusion.autodiff.transposing import transposed
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.exprs import Assertion, Gather, MmaOp, Pointwise, Reduction, View
 from tilefuse.fusion.functions import CONVERSIONS
 from tilefuse.fusion.index import ONE
 from tilefuse.fusion.ops import build, products, scattering, views
@@ -89,6 +89,8 @@ def shares(y: TensorView, g: TensorView) -> Shares:
             g = _unexpanded(g) if function in _SELECTIONS else wide(_unexpanded(g))
             rules = zip(operands, POINTWISE[function], strict=True)
             return [(x, partial(_pointwise, rule, g, y)) for x, rule in rules if rule]
+        case Pointwise(Assertion(), (x, _)):
+            return [(x, lambda: g)]
         case View(operands=(x,)):
             return [(x, partial(transposed, y, g))]
         case Gather((source, index), dim):

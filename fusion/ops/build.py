@@ -9,7 +9,7 @@ import numpy as np
 
 from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Constant, IndexMap, Iota, Number, Op, Pointwise, View, ViewKind
+from tilefuse.fusion.exprs import Assertion, Constant, IndexMap, Iota, Number, Op, Pointwise, View, ViewKind
 from tilefuse.fusion.index import ONE, TRUE, ZERO, Expr, Index
 from tilefuse.fusion.ops.context import current_call, error
 from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of
@@ -133,6 +133,12 @@ def along(shape: Sequence[Expr], dim: int, function: Callable[[Expr], Index], dt
 def convert(x: TensorView, dtype: DataType) -> TensorView:
     """`x` declared as `dtype`, without rounding to less than its compute type."""
     return x if x.dtype is dtype and not is_weak(x) else define(Pointwise("convert", (x,)), x.extents, dtype)
+
+
+def checked(value: TensorView, condition: TensorView, problem: str) -> TensorView:
+    """`value`, each element of which fails when it is computed unless its condition holds."""
+    check = Pointwise(Assertion(problem, current_call().location), (value, condition))
+    return define(check, value.extents, value.dtype)
 
 
 def computed_as(value: Operand, dtype: DataType) -> TensorView:

@@ -4,19 +4,11 @@ from __future__ import annotations
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import replayed_operator
-from tilefuse.fusion.exprs import Assertion, Pointwise
 from tilefuse.fusion.index import Expr
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.context import current_call, error, op
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.tensor import TensorView
-
-
-def checked(value: TensorView, condition: TensorView, problem: str) -> TensorView:
-    """`value`, each element of which fails when it is computed unless its condition holds."""
-    call = current_call()
-    check = Pointwise(Assertion(problem, call.location), (value, condition))
-    return build.define(check, value.extents, value.dtype)
 
 
 def is_within(index: TensorView, size: Expr) -> TensorView:
@@ -40,7 +32,7 @@ def in_range(index: TensorView, size: Expr, *, wraps: bool = False) -> TensorVie
     name = replayed_operator() or current_call().name.replace("getitem", "x[indices]")
     lowest = "minus that size" if wraps else "0"
     problem = f"an index is out of range. It must be below the size of its axis, and at least {lowest}"
-    return checked(index, is_within(index, size), f"{name}: {problem}")
+    return build.checked(index, is_within(index, size), f"{name}: {problem}")
 
 
 @op
@@ -53,4 +45,4 @@ def checked_index(index: TensorView, size: Size | int, wraps: bool) -> TensorVie
 def device_assert(condition: TensorView, message: str) -> TensorView:
     """The condition, which fails with this message where it is false."""
     holds = pointwise.ne(condition, 0)
-    return checked(holds, holds, message)
+    return build.checked(holds, holds, message)

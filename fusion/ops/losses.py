@@ -40,7 +40,7 @@ def is_counted(target: TensorView, ignore_index: Size | int) -> TensorView:
 
 def _checked(counted: TensorView, target: TensorView, classes: Expr) -> TensorView:
     problem = "a target is out of range. It must be a class, from 0 up, or ignore_index"
-    return checks.checked(counted, checks.is_within(target, classes) | ~counted, f"cross_entropy: {problem}")
+    return build.checked(counted, checks.is_within(target, classes) | ~counted, f"cross_entropy: {problem}")
 
 
 def is_smoothed(label_smoothing: Operand) -> bool:

@@ -236,7 +236,24 @@ def choose(condition: Operand, a: Operand, b: Operand, dtype: DataType) -> Tenso
 
 @op
 def masked_fill(x: TensorView, mask: Operand, value: Operand) -> TensorView:
-    return choose(mask, value, x, build.tensor(x).dtype)
+    dtype = build.tensor(x).dtype
+    if isinstance(value, TensorView) and not (value.axes or is_weak(value)):
+        value = _checked_to_fit(value, dtype)
+    return choose(mask, value, x, dtype)
+
+
+def _checked_to_fit(value: TensorView, dtype: DataType) -> TensorView:
+    """PyTorch takes a 0-d tensor for the number that it holds here, and refuses one that would overflow."""
+    if not {value.dtype.kind, dtype.kind} <= ORDERED & NUMERIC:
+        return value
+    (lowest, highest), (least, most) = finite_range(dtype), finite_range(value.dtype)
+    if lowest <= least and most <= highest:
+        return value
+    wide = build.convert(value, DataType.Double)
+    fits = logical_and(ge(wide, lowest), le(wide, highest))
+    if dtype.kind is Kind.Float:
+        fits = logical_or(fits, logical_not(isfinite(wide)))
+    return build.checked(value, fits, f"masked_fill: the value does not fit {dtype.name}")
 
 
 def _compare(function: str, a: Operand, b: Operand) -> TensorView:

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilefuse
+from tilefuse import InputError
 from tilefuse.backend import partition, support, values
 from tilefuse.scheduler.planner import Planner
 
@@ -212,13 +213,29 @@ def test_saved_logits_agree_with_their_saved_maximum(device, randn):
     close(got, wanted, atol=0.05, rtol=0.02)
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_a_label_out_of_range_makes_the_loss_nan(reduction, device, randn):
-    fast = compiled(lambda x, labels: F.cross_entropy(x, labels, reduction=reduction), device)[0]
-    x = randn(3, 4)
-    for label, is_wrong in ((4, True), (-1, True), (-100, False), (3, False)):
-        loss = fast(x, torch.tensor([0, label, 1], device=x.device))
-        assert loss.isnan().tolist() == ([False, is_wrong, False] if reduction == "none" else is_wrong)
+def asserting(x, index):
+    torch._assert_async((index < 4).all(), "too large")
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "name, function",
+    [
+        ("nll_loss", lambda x, i: F.cross_entropy(x, i)),
+        ("embedding", lambda x, i: F.embedding(i, x)),
+        ("index", lambda x, i: x[:, i]),
+        ("scatter", lambda x, i: x.scatter(1, i[:, None], 1.0)),
+        ("index_put", lambda x, i: x.index_put((i,), x, accumulate=True)),
+        ("_assert_async", asserting),
+    ],
+)
+def test_an_index_out_of_range_fails_with_the_op_and_the_line(name, function):
+    (fast, report), x = compiled(function, "sim"), torch.randn(4, 4, requires_grad=True)
+    good = torch.tensor([0, 3, 1, 2])
+    torch.testing.assert_close(fast(x, good), function(x, good))
+    assert not left(report)
+    with pytest.raises(InputError, match=rf"test_backend.py:\d+: {name}: "):
+        fast(x, good + 1)
 
 
 def test_a_scatter_may_leave_out_rows_at_a_later_size(device, randn):

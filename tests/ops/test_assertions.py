@@ -115,3 +115,11 @@ def test_a_card_prints_the_op_and_the_line():
             line = CASES[name][0].__code__.co_firstlineno
             assert done.returncode and "DeviceError" in done.stderr and "assertion" in done.stderr
             assert f"test_assertions.py:{line}" in done.stderr and f"{name}: a" in done.stderr
+
+
+def test_a_tensor_that_is_filled_in_must_fit():
+    fill = tilefuse.jit(lambda x, value: ops.masked_fill(x, x > 0, value), device="sim")
+    for value in (-np.inf, -65504, 0.5):
+        assert (fill(HALVES, np.array(value, np.float32)) == value).all()
+    with pytest.raises(InputError, match="masked_fill: the value does not fit Half"):
+        fill(HALVES, np.array(-1e9, np.float32))

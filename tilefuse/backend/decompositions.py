@@ -5,7 +5,6 @@ Only operators whose parts tilefuse can take are listed: PyTorch runs the others
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -35,15 +34,6 @@ _BY_PYTORCH = """
     roll rot90 sinc soft_margin_loss soft_margin_loss_backward softshrink std_mean xlogy zero
     _weight_norm_interface
 """
-
-
-def _nll_loss_forward(
-    plain: Callable[..., Any], x: Any, target: Any, weight: Any, reduction: int, ignore_index: int
-) -> Any:
-    """A kernel cannot raise, so a label out of range gives NaN, as it does in `ops.cross_entropy`."""
-    loss, total_weight = plain(x, target, weight, reduction, ignore_index)
-    is_wrong = ((target < 0) | (target >= x.shape[min(1, x.ndim - 1)])) & (target != ignore_index)
-    return torch.where(is_wrong.any() if reduction else is_wrong, math.nan, loss), total_weight
 
 
 def _nll_loss_backward(
@@ -103,8 +93,6 @@ def _is_under(x: Any, threshold: Any) -> Any:
 def table() -> dict[Any, Callable[..., Any]]:
     known = [getattr(aten, name) for name in _BY_PYTORCH.split() if hasattr(aten, name)]
     plain = dict(get_decompositions(known))
-    for loss in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
-        plain[loss] = partial(_nll_loss_forward, plain[loss])
     for loss in (aten.huber_loss.default, aten.soft_margin_loss.default):
         plain[loss] = partial(_in_the_type_of_the_input, plain[loss])
     plain[aten.addr.default] = partial(_addr, plain[aten.addr.default])

@@ -165,11 +165,14 @@ def _definition(inputs: list[Node], body: list[Node], results: list[Node], devic
 
 def partitioned(module: GraphModule, options: Options, report: GraphReport) -> GraphModule:
     device_type = support.device_type(options)
+    assertions = [node for node in module.graph.nodes if op_name(node.target) == "aten._assert_async"]
+    for node in assertions:  # a region computes one by returning its condition
+        node.meta["val"] = value_of(node.args[0])
     parts = _Partition(module.graph, device_type, report)
     bodies = [parts.body(stage) for stage in parts.stages]
     outside = [module.graph.output_node(), *(node for stage in parts.stages for node in stage.left)]
     read = [operand for node in outside for operand in node.all_input_nodes]
-    exported = parts.exports(read + [node for inputs, _ in bodies for node in inputs])
+    exported = parts.exports(read + assertions + [node for inputs, _ in bodies for node in inputs])
 
     graph = Graph()
     copies: dict[Node, Node] = {}
