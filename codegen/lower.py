@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilefuse.codegen.assertions import defer_assertions
 from tilefuse.codegen.context import Context
 from tilefuse.codegen.grid import may_wrap, wrap_grid
 from tilefuse.codegen.hoist import hoist_divisions
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     run_ahead,  # rings that their own readers fill are filled some iterations early
     assign_roles,  # the nest is cloned for the producer warps; teams take turns
     lower_rings,  # ring operations -> mbarriers, cp.async groups and barriers
+    defer_assertions,
     fold_control,
     hoist_divisions,
     wrap_grid,
