@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test golden lint
 
 demo: $(VENV)/installed
 	$(BIN)/python -m tilefuse demo
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+
+golden: $(VENV)/installed-test
+	PYTHONPATH=.:tests:tests/cases $(BIN)/python -m golden.record $(GOLDEN_ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
