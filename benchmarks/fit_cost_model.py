@@ -18,7 +18,7 @@ import numpy as np
 
 import tilefuse
 from tilefuse import DataType, MatmulParams, TensorSpec, ops
-from tilefuse.fusion.gpu import typical_gpu
+from tilefuse.fusion.target.gpu import typical_gpu
 from tilefuse.runtime import driver
 from tilefuse.scheduler.matmul.candidates import candidates
 from tilefuse.scheduler.matmul.config import Config, Problem

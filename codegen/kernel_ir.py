@@ -11,13 +11,13 @@ from enum import Enum
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Number
-from tilefuse.fusion.index import ONE, ZERO, Expr, Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.schedule.parallel import MemoryType
 
 if TYPE_CHECKING:
     from tilefuse.codegen.ptx import Instruction
-    from tilefuse.fusion.tensor import TensorView
+    from tilefuse.fusion.ir.tensor import TensorView
 
 
 @dataclass(frozen=True, eq=False)

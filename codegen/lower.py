@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilefuse.codegen.assertions import defer_assertions
-from tilefuse.codegen.context import Context
-from tilefuse.codegen.grid import may_wrap, wrap_grid
-from tilefuse.codegen.hoist import hoist_divisions
+from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.kernel_ir import Body, Buffer, Kernel, Parameter, Temp
-from tilefuse.codegen.loops import build_loops
-from tilefuse.codegen.names import identifier
-from tilefuse.codegen.pipelining import assign_roles, lower_rings, run_ahead
+from tilefuse.codegen.passes.assertions import defer_assertions
+from tilefuse.codegen.passes.grid import may_wrap, wrap_grid
+from tilefuse.codegen.passes.hoist import hoist_divisions
+from tilefuse.codegen.passes.loops import build_loops
+from tilefuse.codegen.passes.pipelining import assign_roles, lower_rings, run_ahead
+from tilefuse.codegen.passes.rings import make_rings
+from tilefuse.codegen.passes.synchronize import fence_wgmmas, place_ring_operations
+from tilefuse.codegen.passes.tidy import bound_variables, drop_unused, fold_control, name_subexpressions
+from tilefuse.codegen.printer.names import identifier
 from tilefuse.codegen.rewrite import uses, walk
-from tilefuse.codegen.rings import make_rings
-from tilefuse.codegen.selection import select_instructions
-from tilefuse.codegen.synchronize import fence_wgmmas, place_ring_operations
-from tilefuse.codegen.tidy import bound_variables, drop_unused, fold_control, name_subexpressions
+from tilefuse.codegen.select.selection import select_instructions
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.schedule.parallel import MemoryType
 
 PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     build_loops,  # loop domains and inlining positions -> one nest, with a placeholder for each tensor

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tilefuse.codegen import kernel_ir as ir
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import FALSE, TRUE, Expr, Index, Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import FALSE, TRUE, Expr, Index, Var
+from tilefuse.fusion.ir.tensor import TensorView
 
 Node = TypeVar("Node")
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilefuse.fusion.exprs import Pointwise, Reduction, View, beneath_views
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, View, beneath_views
+from tilefuse.fusion.ir.tensor import TensorView
 
 _EXTREMES = ("maximum", "minimum")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import MmaOp
+from tilefuse.fusion.ir.nodes import MmaOp
 
 if TYPE_CHECKING:
-    from tilefuse.fusion.tensor import TensorView
+    from tilefuse.fusion.ir.tensor import TensorView
 
 HALVES = {DataType.Int8: DataType.Int4, DataType.UInt8: DataType.UInt4}
 SCALE_BLOCK = 128  # elements along an axis that share a scale

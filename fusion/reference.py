@@ -13,10 +13,13 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from tilefuse.fusion import algebra
+from tilefuse.fusion.casts import Array, round_to, widen
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.encodings import Conjugated
-from tilefuse.fusion.exprs import (
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.encodings import Conjugated
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import (
     Assertion,
     Constant,
     CopyOp,
@@ -29,10 +32,7 @@ from tilefuse.fusion.exprs import (
     Reduction,
     View,
 )
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.rounding import Array, round_to, widen
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.tensor import TensorView
 
 
 def _trunc_divide(a: Array, b: Array) -> Any:

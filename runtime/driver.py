@@ -13,7 +13,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from tilefuse.fusion.errors import DeviceError
-from tilefuse.fusion.gpu import Gpu, typical_gpu
+from tilefuse.fusion.target.gpu import Gpu, typical_gpu
 
 DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # the default stream's other name, which DLPack uses

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from tilefuse.codegen.cuda import print_cuda
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp
-from tilefuse.fusion.index import Var
+from tilefuse.codegen.printer.cuda import print_cuda
+from tilefuse.fusion.index.expr import Var
 from tilefuse.runtime.views import View
 
 # Takes the slots of the inputs, and those of the outputs if the caller has them. Returns the outputs it made.

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tilefuse.codegen.grid import grid_shape
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp, TensorMap
-from tilefuse.fusion import algebra
+from tilefuse.codegen.passes.grid import grid_shape
 from tilefuse.fusion.errors import DeviceError
-from tilefuse.fusion.gpu import MAX_GRID_BLOCKS, MAX_GRID_ROWS, RESIDENT_CLUSTERS
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.gpu import MAX_GRID_BLOCKS, MAX_GRID_ROWS, RESIDENT_CLUSTERS
 from tilefuse.runtime import cache as kernel_cache
 from tilefuse.runtime import driver, tensor_maps
 from tilefuse.runtime.job import Code

@@ -11,9 +11,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import InputError
+from tilefuse.fusion.index import algebra
 from tilefuse.runtime import driver, launch, lifetimes, packing, scratch
 from tilefuse.runtime.job import Job
 from tilefuse.runtime.libraries import DLPACK, Allocator, Borrowed, Foreign, Library, Tensor, deliver

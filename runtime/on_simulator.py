@@ -12,7 +12,7 @@ import numpy as np
 
 from tilefuse.codegen.kernel_ir import Buffer, Temp
 from tilefuse.fusion.errors import SimulationError
-from tilefuse.fusion.gpu import RESIDENT_CLUSTERS
+from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.runtime.job import Job
 from tilefuse.runtime.libraries import Library, deliver
 from tilefuse.runtime.simulator import HostMemory, Report, simulate

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.rounding import integer_range
 from tilefuse.runtime.views import View
 
 

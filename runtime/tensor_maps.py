@@ -9,10 +9,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from tilefuse.codegen.kernel_ir import TensorMap
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DeviceError
-from tilefuse.fusion.index import Expr, Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.runtime import driver
 
 BYTES = 128

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.scheduler.plan import Plan, Slot, Temporary
 
 

@@ -8,17 +8,28 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Const
-from tilefuse.scheduler import matmul, pointwise, transpose
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Const
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.scheduler import matmul
+from tilefuse.scheduler.analysis.access import Sizes, evaluate, volume
+from tilefuse.scheduler.analysis.layouts import allocated_bytes
+from tilefuse.scheduler.analysis.specialize import (
+    Alignments,
+    Divisors,
+    IndexWidth,
+    TmaReach,
+    copy_fusion,
+    refined,
+)
 from tilefuse.scheduler.features import FASTER, FORCED, UNWRITTEN, Feature
-from tilefuse.scheduler.groups import MatmulGroup, ProductGroup, RowGroup
-from tilefuse.scheduler.layouts import allocated_bytes
 from tilefuse.scheduler.matmul.naming import kernel_name
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.matmul.partials import Halves
-from tilefuse.scheduler.packed_rows import PackedRows
+from tilefuse.scheduler.memory_bound import pointwise, transpose
+from tilefuse.scheduler.memory_bound.packed_rows import PackedRows
+from tilefuse.scheduler.memory_bound.reduction import Reductions
+from tilefuse.scheduler.memory_bound.stencil import Windowed
+from tilefuse.scheduler.passes.partial_reductions import Halves
 from tilefuse.scheduler.plan import (
     Chooser,
     Input,
@@ -31,11 +42,8 @@ from tilefuse.scheduler.plan import (
     Temporary,
 )
 from tilefuse.scheduler.product import Product
-from tilefuse.scheduler.reads import Sizes, evaluate, volume
-from tilefuse.scheduler.reduction import Reductions
-from tilefuse.scheduler.segments import Segment
-from tilefuse.scheduler.specialize import Alignments, Divisors, IndexWidth, TmaReach, copy_fusion, refined
-from tilefuse.scheduler.windowed import Windowed
+from tilefuse.scheduler.segment.extract import Segment
+from tilefuse.scheduler.segment.groups import MatmulGroup, ProductGroup, RowGroup
 
 # Of each kind of thing that a planner remembers. A sweep over every size stays far below it.
 CACHE_ENTRIES = 256

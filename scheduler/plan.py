@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 
 if TYPE_CHECKING:
     from tilefuse.scheduler.matmul.params import MatmulParams

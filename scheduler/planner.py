@@ -13,24 +13,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from typing import TypeAlias
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.gpu import Gpu
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import ZERO, Expr, Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.target.gpu import Gpu
+from tilefuse.scheduler.analysis.access import Sizes, innermost_axes, innermost_logical_axis
+from tilefuse.scheduler.analysis.specialize import copy_fusion
 from tilefuse.scheduler.features import FASTER, NO_ROOM, SLOWER, SWITCHED_OFF, Feature
-from tilefuse.scheduler.groups import Group, is_on_tensor_cores
 from tilefuse.scheduler.kernels import CACHE_ENTRIES, Kernels
-from tilefuse.scheduler.operands import Probe
+from tilefuse.scheduler.passes.matmul_patterns import respelled
+from tilefuse.scheduler.passes.simplify import LongReduction, is_empty, simplified
 from tilefuse.scheduler.plan import Chooser, Input, Options, Output, Plan, Step, Temporary
-from tilefuse.scheduler.reads import Sizes, innermost_axes, innermost_logical_axis
-from tilefuse.scheduler.respelling import respelled
-from tilefuse.scheduler.rewrite import LongReduction, is_empty, simplified
-from tilefuse.scheduler.segmenter import Segmenter
-from tilefuse.scheduler.segments import Segment, extract
-from tilefuse.scheduler.siblings import equal_widths, rival_widths
-from tilefuse.scheduler.specialize import copy_fusion
+from tilefuse.scheduler.segment.extract import Segment, extract
+from tilefuse.scheduler.segment.groups import Group, is_on_tensor_cores
+from tilefuse.scheduler.segment.operands import Probe
+from tilefuse.scheduler.segment.segmenter import Segmenter
+from tilefuse.scheduler.segment.siblings import equal_widths, rival_widths
 from tilefuse.scheduler.twins import Pool
 
 __all__ = ["CACHE_ENTRIES", "Planner"]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion.gpu import Gpu
-from tilefuse.fusion.graph import Fusion
-from tilefuse.scheduler.block_scales import with_scaled_sums
-from tilefuse.scheduler.conjugates import with_late_conjugates
-from tilefuse.scheduler.nibbles import without_nibbles
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.target.gpu import Gpu
+from tilefuse.scheduler.passes.block_scales import with_scaled_sums
+from tilefuse.scheduler.passes.conjugates import with_late_conjugates
+from tilefuse.scheduler.passes.int4 import without_nibbles
 
 
 def storable(fusion: Fusion, gpu: Gpu) -> Fusion:

@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from tilefuse.fusion.exprs import IndexMap
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.nodes import IndexMap
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.scheduler.analysis.access import Sizes
 from tilefuse.scheduler.kernels import CACHE_ENTRIES, Kernels
 from tilefuse.scheduler.plan import Chooser, Slot, Step, Temporary
-from tilefuse.scheduler.reads import Sizes
-from tilefuse.scheduler.segments import Segment
+from tilefuse.scheduler.segment.extract import Segment
 
 
 class Twin:

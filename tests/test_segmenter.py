@@ -7,12 +7,12 @@ from scheduling import check, integers, traffic
 
 import tilefuse
 from tilefuse import DataType, InputError, TensorSpec, ops
-from tilefuse.fusion.exprs import Pointwise
-from tilefuse.fusion.gpu import typical_gpu
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.parallel import ParallelType
-from tilefuse.fusion.tensor import Strided
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Pointwise
+from tilefuse.fusion.ir.tensor import Strided
+from tilefuse.fusion.schedule.parallel import ParallelType
+from tilefuse.fusion.target.gpu import typical_gpu
 from tilefuse.runtime.on_simulator import observe
 from tilefuse.scheduler.plan import Options
 from tilefuse.scheduler.planner import Planner

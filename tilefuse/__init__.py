@@ -15,7 +15,7 @@ from tilefuse.fusion.errors import (
     ScheduleError,
     SimulationError,
 )
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.jitted import jit
 from tilefuse.program import Program
 from tilefuse.runtime.packing import Packed, pack, unpack

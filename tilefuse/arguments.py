@@ -15,8 +15,8 @@ import numpy as np
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import InputError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import Symbolic
-from tilefuse.fusion.tensor import TensorView
 from tilefuse.guards.values import constant_key
 from tilefuse.runtime.libraries import NUMPY, Tensor, reader_of
 from tilefuse.runtime.views import View, dense_strides

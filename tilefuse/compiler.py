@@ -9,16 +9,16 @@ from functools import lru_cache
 
 from tilefuse.codegen.kernel_ir import Buffer, Temp
 from tilefuse.codegen.lower import lower
-from tilefuse.codegen.tma import check_tensor_maps
+from tilefuse.codegen.select.tma import check_tensor_maps
 from tilefuse.fusion.errors import Error, ScheduleError
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.options import Options, Target
 from tilefuse.runtime import cache
 from tilefuse.runtime.job import Code, Stage
-from tilefuse.scheduler import planes
 from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.passes import planar_complex
 from tilefuse.scheduler.plan import Chooser, Input, MatmulSegment, Output, Plan, Slot, Step
 from tilefuse.scheduler.planner import CACHE_ENTRIES, Planner
 from tilefuse.scheduler.storage import storable
@@ -46,7 +46,7 @@ class Compiler:
         self._fusion, self._target, self._options = fusion, target, options
         with self._own_faults():
             self._storable = storable(fusion, target.gpu)
-            self._complex = planes.candidates(self._storable, target.gpu, options.for_planner)
+            self._complex = planar_complex.candidates(self._storable, target.gpu, options.for_planner)
         self._cached_planner = lru_cache(CACHE_ENTRIES)(self._planner)
         # The planner gives the same objects for the same decisions.
         self._cached_build = lru_cache(CACHE_ENTRIES)(self._build)
@@ -79,11 +79,11 @@ class Compiler:
         return not isinstance(fault, Error | MemoryError | OSError | Warning)
 
     def _planner(self, in_planes: tuple[TensorView, ...]) -> Planner:
-        fusion = planes.in_planes(self._storable, in_planes)
+        fusion = planar_complex.in_planes(self._storable, in_planes)
         return Planner(fusion, self._target.gpu, self._options.for_planner)
 
     def _plan(self, sizes: Mapping[Var, int], chooser: Chooser | None = None) -> Plan:
-        large = tuple(mma for mma in self._complex if planes.pays(mma, sizes))
+        large = tuple(mma for mma in self._complex if planar_complex.pays(mma, sizes))
         return self._cached_planner(large).plan(sizes, chooser)
 
     def _compile(self, sizes: Mapping[Var, int], is_capturing: bool) -> Compiled:

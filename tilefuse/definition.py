@@ -16,9 +16,9 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import pools  # noqa: F401  (its ops occur in the reproducers of regions)
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError, InputError, ScheduleError
-from tilefuse.fusion.habits import explaining_habits
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import building, require_current
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ops.hints import explaining_habits
 from tilefuse.fusion.text import parser, printer
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.options import Options

@@ -12,7 +12,7 @@ import numpy as np
 from tilefuse.commands import outputs
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.jitted import jit
 from tilefuse.options import Options, choose_card
 from tilefuse.runtime import timing

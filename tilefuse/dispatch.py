@@ -19,11 +19,12 @@ from typing import TYPE_CHECKING, Any
 from tilefuse import arguments, overlap
 from tilefuse.arguments import Argument, TensorSpec
 from tilefuse.compiler import Compiled, Compiler
-from tilefuse.fusion import algebra, reference
+from tilefuse.fusion import reference
 from tilefuse.fusion.errors import InputError, user_location
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.options import Options, Target, target_to_compile, target_to_run
 from tilefuse.runtime import driver
 from tilefuse.runtime.job import Job, Runner
@@ -33,7 +34,7 @@ from tilefuse.runtime.on_simulator import SimulatorRunner
 from tilefuse.runtime.packing import Packed
 from tilefuse.runtime.views import View
 from tilefuse.scalar_limits import checking
-from tilefuse.scheduler.aliasing import can_overwrite
+from tilefuse.scheduler.analysis.aliasing import can_overwrite
 from tilefuse.scheduler.plan import MatmulSegment
 from tilefuse.specialization import Layout
 from tilefuse.trace_cache import MAX_PREPARED_CALLS, MAX_TRACES, PreparedCalls, Traces, remember

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilefuse.fusion.errors import DeviceError, InputError, ScheduleError
-from tilefuse.fusion.gpu import Gpu, typical_gpu
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.target.gpu import Gpu, typical_gpu
 from tilefuse.runtime import driver
 from tilefuse.scheduler import plan
 from tilefuse.scheduler.matmul.params import MatmulParams

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilefuse.codegen.kernel_text import print_kernel_ir
+from tilefuse.codegen.printer.kernel_text import print_kernel_ir
 from tilefuse.compiler import Compiled, InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.reproducer import add_reproducer

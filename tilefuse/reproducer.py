@@ -11,9 +11,9 @@ from tilefuse.arguments import Argument, TensorSpec
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion.errors import DefinitionError
-from tilefuse.fusion.instance_checks import showing
+from tilefuse.fusion.ir.instance_checks import showing
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import building, map_leaves
-from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.fusion.text.printer import write
 from tilefuse.options import Options

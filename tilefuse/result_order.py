@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
-from tilefuse.fusion import exprs
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir import nodes
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.runtime.views import View
-from tilefuse.scheduler.reads import cone, long_axes
+from tilefuse.scheduler.analysis.access import cone, long_axes
 
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
@@ -21,8 +21,8 @@ class ResultOrders:
         self._followers: set[TensorView] = set()
         for tv in self._tensors:
             op = tv.definition
-            passes_on = isinstance(op, exprs.Pointwise) or (
-                isinstance(op, exprs.View) and op.kind == "squeeze"
+            passes_on = isinstance(op, nodes.Pointwise) or (
+                isinstance(op, nodes.View) and op.kind == "squeeze"
             )
             if tv.laid_out_like is not None or (passes_on and self._followers.intersection(tv.operands)):
                 self._followers.add(tv)
@@ -44,7 +44,7 @@ class ResultOrders:
             return _named(
                 [d for d in order if model.extents[d] != 1], tv.ndim, order == _channels_last(tv.ndim)
             )
-        if isinstance(tv.definition, exprs.View):
+        if isinstance(tv.definition, nodes.View):
             index = tv.definition.index
             walkers = [[d for d, axis in enumerate(index.axes) if axis in i.vars] for i in index.results]
             return _with_others(dict.fromkeys(d for a in orders[tv.operands[0]] for d in walkers[a]), tv.ndim)

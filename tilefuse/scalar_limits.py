@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from tilefuse.fusion import reference
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.exprs import ancestors, beneath_views
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.tensor import Strided, TensorView
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import ancestors, beneath_views
+from tilefuse.fusion.ir.tensor import Strided, TensorView
 
 R = TypeVar("R")
 

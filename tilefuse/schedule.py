@@ -1,13 +1,13 @@
 """What a hand schedule needs beside the methods of TensorView. See docs/scheduling.md."""
 
-from tilefuse.fusion.algebra import minimum
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Copy
-from tilefuse.fusion.gpu import resident_clusters
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.layouts import fragment
-from tilefuse.fusion.parallel import MemoryType, ParallelType, Role
-from tilefuse.fusion.primitives import circular_buffer
+from tilefuse.fusion.index.algebra import minimum
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import MemoryType, ParallelType, Role
+from tilefuse.fusion.schedule.primitives import circular_buffer
+from tilefuse.fusion.target.gpu import resident_clusters
+from tilefuse.fusion.target.layouts import fragment
 
 __all__ = [
     "Copy",

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.encodings import Conjugated, PackedBytes, Packing
-from tilefuse.fusion.index import ONE, ZERO, Expr, Var
-from tilefuse.fusion.tensor import Strided
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
+from tilefuse.fusion.ir.encodings import Conjugated, PackedBytes, Packing
+from tilefuse.fusion.ir.tensor import Strided
 from tilefuse.runtime.views import View
 
 

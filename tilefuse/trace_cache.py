@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilefuse.arguments import Argument, describe, read
 from tilefuse.fusion.errors import DefinitionError, InputError, user_location
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index.expr import Var
 from tilefuse.guards.reach import Reach
 from tilefuse.guards.values import identities
 from tilefuse.specialization import Specialization

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from tilefuse.arguments import Argument, TensorSpec, is_tensor, map_leaves, replace_inputs
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.errors import DefinitionError, InputError
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.habits import explaining_habits
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.instance_checks import showing
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.instance_checks import showing
+from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ops.context import building, require_current
+from tilefuse.fusion.ops.hints import explaining_habits
 from tilefuse.fusion.ops.promotion import is_weak
-from tilefuse.fusion.tensor import Strided, TensorView
 from tilefuse.guards.libraries import is_torch
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View

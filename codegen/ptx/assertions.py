@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilefuse.codegen.ptx.instruction import Instruction
-from tilefuse.fusion.exprs import Assertion
+from tilefuse.fusion.ir.nodes import Assertion
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tilefuse.codegen.ptx.instruction import Instruction, asm_statement, slots, word_operands, wrapped
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.instructions import MmaInstruction
+from tilefuse.fusion.target.atoms import MmaInstruction
 
 
 def _accumulators(mma: MmaInstruction) -> str:

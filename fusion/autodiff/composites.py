@@ -15,13 +15,13 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import grouped, pools
 from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, summed, wide, with_axes
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import beneath_views
-from tilefuse.fusion.index import ZERO
+from tilefuse.fusion.index.expr import ZERO
+from tilefuse.fusion.ir.nodes import beneath_views
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, reductions, sweeps
 from tilefuse.fusion.ops.activations import GELU_CUBIC, GELU_LINEAR
 from tilefuse.fusion.ops.promotion import Operand
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 F = TypeVar("F", bound=Callable[..., Shares])
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, reductions, views
-from tilefuse.fusion.tensor import TensorView
 
 # For each operand, what computes its share of the cotangent. Only those that are wanted are called. A share
 # must be linear in the result's cotangent, and may still have axes along which the operand was broadcast.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion import algebra, ops
+from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import View
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.nodes import View
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, products
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 
 def innermost_axis(w: TensorView) -> int | None:

@@ -6,21 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tilefuse.fusion import algebra, ops
+from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import primitives
 from tilefuse.fusion.autodiff.cotangents import fitted, summed, with_axes
 from tilefuse.fusion.autodiff.transposing import readers
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import View
-from tilefuse.fusion.functions import identity
-from tilefuse.fusion.index import ONE, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.nodes import View
+from tilefuse.fusion.ir.scalars import identity
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, sweeps
 from tilefuse.fusion.ops.build import Shape
 from tilefuse.fusion.ops.context import op
 from tilefuse.fusion.ops.depthwise import window
 from tilefuse.fusion.ops.pooling import pool_sweeps
-from tilefuse.fusion.rounding import integer_range
-from tilefuse.fusion.tensor import TensorView
 
 
 def _windows(x: TensorView, how: Sequence[Any]) -> TensorView:

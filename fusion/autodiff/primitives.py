@@ -10,12 +10,12 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, spread, summed, wide, with_axes
 from tilefuse.fusion.autodiff.transposing import transposed
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Assertion, Gather, MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.functions import CONVERSIONS
-from tilefuse.fusion.index import ONE
+from tilefuse.fusion.index.expr import ONE
+from tilefuse.fusion.ir.nodes import Assertion, Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.scalars import CONVERSIONS
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products, scattering, views
 from tilefuse.fusion.ops.context import error
-from tilefuse.fusion.tensor import TensorView
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _Rule = Callable[..., TensorView]

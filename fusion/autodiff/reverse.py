@@ -13,11 +13,11 @@ from tilefuse.fusion.autodiff import primitives
 from tilefuse.fusion.autodiff.composites import DETACHED, RULES
 from tilefuse.fusion.autodiff.cotangents import Shares, conjugate, fitted
 from tilefuse.fusion.dtypes import Kind
-from tilefuse.fusion.exprs import ancestors
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import ancestors
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OPS, OpCall, Origin, Tape, running
-from tilefuse.fusion.tensor import TensorView
 
 
 def is_inexact(tv: TensorView) -> bool:

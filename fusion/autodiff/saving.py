@@ -7,10 +7,10 @@ from typing import Any
 
 import networkx as nx
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.exprs import MmaOp, View, ancestors, beneath_views
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import MmaOp, View, ancestors, beneath_views
+from tilefuse.fusion.ir.tensor import TensorView
 
 
 def volume(tv: TensorView) -> int:

@@ -10,9 +10,12 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion import algebra, ops
+from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff.saving import volume
-from tilefuse.fusion.exprs import (
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import (
     IndexMap,
     Iota,
     Pointwise,
@@ -22,11 +25,9 @@ from tilefuse.fusion.exprs import (
     beneath_views,
     rebuild,
 )
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OpCall, Tape, running
-from tilefuse.fusion.tensor import TensorView
 
 SLICES = 8  # each adds kernels, and a pass over the gradient that is summed across them
 MIN_ELEMENTS = 2**20  # a smaller product is not worth the launches

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilefuse.fusion import algebra, ops
+from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff.cotangents import spread, summed
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import IndexMap, View
-from tilefuse.fusion.index import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import IndexMap, View
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, scattering, views
-from tilefuse.fusion.tensor import TensorView
 
 
 def transposed(y: TensorView, g: TensorView) -> TensorView:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from tilefuse.fusion.dtypes import DataType, Kind
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.pointwise import narrowed, widened
 from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of
-from tilefuse.fusion.tensor import TensorView
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u), so these are twice the coefficients of GELU's tanh form.
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)

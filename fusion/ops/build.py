@@ -7,16 +7,26 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilefuse.fusion import algebra
+from tilefuse.fusion.casts import integer_range, round_to
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Assertion, Constant, IndexMap, Iota, Number, Op, Pointwise, View, ViewKind
-from tilefuse.fusion.index import ONE, TRUE, ZERO, Expr, Index
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr, Index
+from tilefuse.fusion.index.sizes import Sizes
+from tilefuse.fusion.ir.nodes import (
+    Assertion,
+    Constant,
+    IndexMap,
+    Iota,
+    Number,
+    Op,
+    Pointwise,
+    View,
+    ViewKind,
+)
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import current_call, error
 from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.rounding import integer_range, round_to
-from tilefuse.fusion.sizes import Sizes
-from tilefuse.fusion.tensor import TensorView
 
 Shape: TypeAlias = Sequence[Size | int] | Size | int
 Dims: TypeAlias = Sequence[int] | int | None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import replayed_operator
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.context import current_call, error, op
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 
 def is_within(index: TensorView, size: Expr) -> TensorView:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tilefuse.fusion.errors import DefinitionError, Location, user_location
-from tilefuse.fusion.exprs import Pointwise, View
-from tilefuse.fusion.instance_checks import shown_class
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.instance_checks import shown_class
+from tilefuse.fusion.ir.nodes import Pointwise, View
+from tilefuse.fusion.ir.tensor import TensorView
 
 if TYPE_CHECKING:
-    from tilefuse.fusion.graph import Fusion
-    from tilefuse.fusion.recording import Recording
+    from tilefuse.fusion.ir.graph import Fusion
+    from tilefuse.fusion.ops.recording import Recording
 
 P = ParamSpec("P")
 R = TypeVar("R")

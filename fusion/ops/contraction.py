@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tilefuse.fusion.index import ONE, Expr
+from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products, reductions, views
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.tensor import TensorView
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import TAP_COLUMNS, View
-from tilefuse.fusion.index import ONE, ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.ir.nodes import TAP_COLUMNS, View
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, depthwise, pointwise, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.products import accumulate, product_type, require_addable
@@ -29,7 +30,6 @@ from tilefuse.fusion.ops.sweeps import (
     sweeps,
 )
 from tilefuse.fusion.ops.unfolding import Phases, Unfolding
-from tilefuse.fusion.tensor import TensorView
 
 Shape = Sequence[Expr]
 

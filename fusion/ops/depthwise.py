@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.exprs import Number
-from tilefuse.fusion.index import ONE, ZERO, Expr, Index
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Index
+from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, reductions
 from tilefuse.fusion.ops.products import accumulate
 from tilefuse.fusion.ops.sweeps import Sweep
-from tilefuse.fusion.tensor import TensorView
 
 
 def window(

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.index import ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.build import Shape
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.fitting import require_fit
 from tilefuse.fusion.ops.promotion import Operand, is_weak, type_of_scalars
 from tilefuse.fusion.ops.symbolic import Size, as_expr, size_value
-from tilefuse.fusion.tensor import TensorView
 
 
 def _filled(shape: Sequence[Expr], value: Operand, dtype: DataType | None) -> TensorView:

@@ -8,15 +8,15 @@ from functools import cache
 
 import ml_dtypes
 
-from tilefuse.fusion import algebra
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Number
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OpCall, current_call, error
 from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.rounding import integer_range
-from tilefuse.fusion.tensor import TensorView
 
 
 @cache

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.exprs import Gather
-from tilefuse.fusion.index import ONE, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.nodes import Gather
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, views
 from tilefuse.fusion.ops.checks import in_range, require_indices
 from tilefuse.fusion.ops.context import error, op
-from tilefuse.fusion.tensor import TensorView
 
 
 def _gather(source: TensorView, index: TensorView, dim: int, shape: Sequence[Expr]) -> TensorView:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.grouping import GatherGroup
-from tilefuse.fusion.index import ONE
+from tilefuse.fusion.index.expr import ONE
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, products, reductions, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.schedule.grouped import GatherGroup
 
 
 def groups_of_rows(offsets: TensorView, x: TensorView) -> TensorView:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from tilefuse.fusion.errors import DefinitionError, user_location
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import OPS, overwritten, storage_of
 from tilefuse.fusion.ops.promotion import is_weak
-from tilefuse.fusion.tensor import TensorView
 
 
 def update(target: TensorView, name: str, sign: str, other: Any) -> TensorView:

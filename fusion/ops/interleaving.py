@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.sweeps import fixed, is_traced
-from tilefuse.fusion.tensor import TensorView
 
 _LOGICAL_ORDERS = ("NCW", "NCHW", "NCDHW", "KCS", "KCRS", "KCTRS")
 _LAYOUT = re.compile(r"([A-Z]*C)([1-9][0-9]{0,3})([A-Z]*)\2")

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Number
-from tilefuse.fusion.index import ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr
+from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.fitting import require_fit
 from tilefuse.fusion.ops.promotion import Operand, promote_types
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.tensor import TensorView
 
 
 def _reflect(i: Expr, extent: Expr) -> Expr:

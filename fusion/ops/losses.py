@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, checks, pointwise, reductions, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand, kind_of
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.tensor import TensorView
 
 
 def class_axis(logits: TensorView) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, reductions
 from tilefuse.fusion.ops.build import Shape
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand
-from tilefuse.fusion.tensor import TensorView
 
 
 def _below_maximum(x: TensorView, dim: int) -> TensorView:

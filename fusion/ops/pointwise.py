@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Pointwise
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.nodes import Pointwise
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.fitting import always_fits, finite_range, require_fit
 from tilefuse.fusion.ops.promotion import Operand, is_weak, kind_of, result_type, type_of_scalars
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.tensor import TensorView
 
 ANY = frozenset(Kind)
 ORDERED = ANY - {Kind.Complex}

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import Kind
-from tilefuse.fusion.functions import identity
-from tilefuse.fusion.index import ONE, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.scalars import identity
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, reductions
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.depthwise import window
 from tilefuse.fusion.ops.sweeps import Padding, PerAxis, Sweep, batched, fixed, margins, per_axis, sweeps
-from tilefuse.fusion.tensor import TensorView
 
 
 def pool_sweeps(

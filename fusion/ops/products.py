@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import MmaOp
-from tilefuse.fusion.index import ONE, Expr
-from tilefuse.fusion.instructions import is_one_family
+from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.nodes import MmaOp
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import DEFAULT_TYPES, Operand, is_weak, kind_of, promote_types
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.target.atoms import is_one_family
 
 
 def product_type(a: TensorView, b: TensorView, out_dtype: DataType | None = None) -> DataType:

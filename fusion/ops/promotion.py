@@ -6,12 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Number, ancestors
+from tilefuse.fusion.ir.nodes import Number, ancestors
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import error
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.rounding import integer_range
-from tilefuse.fusion.tensor import TensorView
 
 Operand: TypeAlias = TensorView | Size | Number
 

@@ -6,16 +6,16 @@ import builtins
 import math
 from collections.abc import Sequence
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Reduction
-from tilefuse.fusion.functions import identity
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.nodes import Reduction
+from tilefuse.fusion.ir.scalars import identity
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.build import Dims
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 
 def reduced_axes(x: TensorView, dim: Dims) -> tuple[int, ...]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import MmaOp, Pointwise
-from tilefuse.fusion.index import ONE, ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.ir.nodes import MmaOp, Pointwise
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand, kind_of
 from tilefuse.fusion.ops.sweeps import is_traced
 from tilefuse.fusion.products import SCALE_BLOCK, DequantizedMmaOp, FastMmaOp
-from tilefuse.fusion.tensor import TensorView
 
 M, N, K = range(3)  # the product's axes
 

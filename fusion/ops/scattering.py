@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Pointwise, View
-from tilefuse.fusion.index import ONE, ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.ir.nodes import Pointwise, View
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, reductions, sorting, views
 from tilefuse.fusion.ops.checks import in_range, require_indices
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand
 from tilefuse.fusion.ops.sweeps import is_traced
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 # Comparing every index with every position is one kernel. Sorting costs about this much for each of either.
 SORTING_COST = 32

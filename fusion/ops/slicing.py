@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.index import ONE, ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, views
 from tilefuse.fusion.ops.checks import in_range
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.symbolic import Size, as_expr, size_value
-from tilefuse.fusion.tensor import TensorView
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.index import ONE
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, pointwise, reductions, views
-from tilefuse.fusion.tensor import TensorView
 
 # A merge of k runs is two kernels, in which each key searches all k. Single keys need no search.
 FIRST_MERGE = 256

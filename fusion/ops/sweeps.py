@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Expr, Index
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Index
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, views
 from tilefuse.fusion.ops.context import error
-from tilefuse.fusion.tensor import TensorView
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | str

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Expr, Index
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Index
 from tilefuse.fusion.ops.context import OPS, Symbolic, current_call, error, op
 
 

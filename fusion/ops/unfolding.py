@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.exprs import IndexMap, Unfold
-from tilefuse.fusion.gpu import VECTOR_BYTES
-from tilefuse.fusion.index import ONE, TRUE, ZERO, Expr
-from tilefuse.fusion.instructions import is_one_family
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr
+from tilefuse.fusion.ir.nodes import IndexMap, Unfold
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.sweeps import Sweep, digits, fixed, number
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.fusion.target.atoms import is_one_family
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
 
 TOLERATED_PADDING = 1.15  # wider rows load faster, but not by enough to multiply more zeros than this
 

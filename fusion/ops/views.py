@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import ONE, ZERO, Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.index.sizes import cancel
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.build import Dims, Shape
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.symbolic import Size, as_expr
-from tilefuse.fusion.sizes import cancel
-from tilefuse.fusion.tensor import TensorView
 
 
 @op

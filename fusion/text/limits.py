@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import error
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 
 MAX_TENSORS = 50_000  # with those inside composite ops
 MAX_AXES = 32

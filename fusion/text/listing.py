@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Const, Expr, Var
-from tilefuse.fusion.recording import Recording
-from tilefuse.fusion.tensor import Strided, TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Const, Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ops.recording import Recording
 from tilefuse.fusion.text.syntax import Place
 
 DTYPES = {dtype.short: dtype for dtype in DataType}

@@ -12,10 +12,10 @@ from typing import Any
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import OPS, OpCall, building, map_leaves, running
 from tilefuse.fusion.ops.promotion import DECLARED_NUMBERS
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text import limits
 from tilefuse.fusion.text.listing import CONSTANTS, DTYPES, SIZE_OPERATORS, Input, Listing
 from tilefuse.fusion.text.syntax import VERSION, Document, Node, Place

@@ -8,11 +8,11 @@ from typing import Any
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import map_leaves
 from tilefuse.fusion.ops.promotion import DeclaredComplexDouble, DeclaredDouble
+from tilefuse.fusion.ops.recording import Call
 from tilefuse.fusion.ops.symbolic import Size
-from tilefuse.fusion.recording import Call
-from tilefuse.fusion.tensor import TensorView
 from tilefuse.fusion.text.limits import MAX_INTEGER
 from tilefuse.fusion.text.listing import CONSTANTS, SIZE_OPERATORS, Listing
 from tilefuse.fusion.text.syntax import VERSION

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.runtime.simulator.clocks import Actors
 from tilefuse.runtime.simulator.faults import INT32_LIMIT, Fault, require_int32
 from tilefuse.runtime.simulator.global_memory import GlobalBuffer

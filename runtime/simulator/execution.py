@@ -6,8 +6,8 @@ import itertools
 import random
 from typing import Any
 
-from tilefuse.codegen.kernel_text import headline
-from tilefuse.fusion.gpu import WARPGROUP_THREADS
+from tilefuse.codegen.printer.kernel_text import headline
+from tilefuse.fusion.target.gpu import WARPGROUP_THREADS
 from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.machine import Cluster, Crew
 from tilefuse.runtime.simulator.mbarrier import Mbarrier

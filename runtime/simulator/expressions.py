@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefuse.codegen import kernel_ir as ir
-from tilefuse.fusion import algebra, functions
-from tilefuse.fusion import index as ix
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index import expr as ix
+from tilefuse.fusion.ir import scalars
+from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.runtime.simulator import access, scalars
 from tilefuse.runtime.simulator.faults import INT32_LIMIT, Fault, require_int32
 from tilefuse.runtime.simulator.machine import Crew, Pointer
@@ -184,7 +185,7 @@ class Scope:
     def _apply(self, node: ir.Apply) -> Getter:
         operands, dtype = [self.value(arg) for arg in node.args], node.dtype
         a, b = operands[0], operands[-1]
-        if node.function in functions.CONVERSIONS:
+        if node.function in scalars.CONVERSIONS:
             return lambda crew: scalars.cast(a(crew), dtype)
         if node.function not in scalars.FUNCTIONS:
             raise Fault(f"there is no function {node.function!r}")

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tilefuse.codegen.grid import grid_shape
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp, TensorMap
-from tilefuse.fusion import algebra, gpu
+from tilefuse.codegen.passes.grid import grid_shape
 from tilefuse.fusion.errors import SimulationError
-from tilefuse.fusion.exprs import Number
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.target import gpu
 from tilefuse.runtime.simulator import scalars
 from tilefuse.runtime.simulator.clocks import TICK
 from tilefuse.runtime.simulator.execution import run_cluster

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, TensorMap
-from tilefuse.fusion.gpu import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.gpu import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
 from tilefuse.runtime.simulator.clocks import Clocks
 from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.global_memory import GlobalBuffer, GridOrder

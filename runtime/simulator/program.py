@@ -12,11 +12,11 @@ import numpy as np
 
 from tilefuse.codegen import kernel_ir as ir
 from tilefuse.codegen import ptx
-from tilefuse.codegen.kernel_text import headline
-from tilefuse.fusion import gpu
+from tilefuse.codegen.printer.kernel_text import headline
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.target import gpu
 from tilefuse.runtime.simulator import access, scalars
 from tilefuse.runtime.simulator.behaviours import BEHAVIOURS, Behaviour
 from tilefuse.runtime.simulator.expressions import Getter, Scope, checked_int32

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Number
+from tilefuse.fusion.ir.nodes import Number
 from tilefuse.runtime.simulator.lanes import Array
 
 E4M3_LARGEST = 448.0

@@ -14,7 +14,7 @@ import numpy as np
 from tilefuse.codegen import ptx
 from tilefuse.codegen.kernel_ir import Buffer
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.instructions import MmaInstruction
+from tilefuse.fusion.target.atoms import MmaInstruction
 from tilefuse.runtime.simulator import access
 from tilefuse.runtime.simulator.clocks import AGENT, Actors
 from tilefuse.runtime.simulator.faults import Fault

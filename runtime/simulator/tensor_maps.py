@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilefuse.codegen.kernel_ir import TensorMap
-from tilefuse.fusion import algebra, gpu
-from tilefuse.fusion.index import Expr, Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.target import gpu
 from tilefuse.runtime.simulator.faults import INT32_LIMIT, Fault
 from tilefuse.runtime.simulator.lanes import Array
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.gpu import MAX_CLUSTER_BLOCKS, SMEM_RESERVED_BYTES_PER_BLOCK
-from tilefuse.fusion.instructions import WGMMA_M
+from tilefuse.fusion.target.atoms import WGMMA_M
+from tilefuse.fusion.target.gpu import MAX_CLUSTER_BLOCKS, SMEM_RESERVED_BYTES_PER_BLOCK
 from tilefuse.scheduler.matmul.config import Config, Problem
 from tilefuse.scheduler.matmul.legality import obstacle
 from tilefuse.scheduler.matmul.params import MatmulParams

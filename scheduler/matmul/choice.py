@@ -9,11 +9,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Expr, Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.scheduler.matmul.candidates import candidates
 from tilefuse.scheduler.matmul.config import Config, Problem
 from tilefuse.scheduler.matmul.cost import LINE_BYTES, Extents, Model

@@ -7,16 +7,16 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.gpu import (
+from tilefuse.fusion.schedule.parallel import Ranks, Role, Threads
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.fusion.target.atoms import MMA_K_BYTES, WGMMA_M, MmaInstruction, mma_instructions
+from tilefuse.fusion.target.gpu import (
     MAX_REGISTERS_PER_THREAD,
     REGISTERS_PER_SM,
     TMA_MAX_BOX_SIDE,
     WARP_THREADS,
     Gpu,
 )
-from tilefuse.fusion.instructions import MMA_K_BYTES, WGMMA_M, MmaInstruction, mma_instructions
-from tilefuse.fusion.parallel import Ranks, Role, Threads
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.scheduler.matmul.operands import OperandLayout
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.roles import SIDES, OutputLayout, Side

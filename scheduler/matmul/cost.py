@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilefuse.fusion.gpu import VECTOR_BYTES
-from tilefuse.fusion.shares import FEWEST_STEPS, MOST_PARTS
+from tilefuse.fusion.schedule.tile_scheduler import FEWEST_STEPS, MOST_PARTS
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.matmul.config import WARP_ROWS, Config, Load
 from tilefuse.scheduler.matmul.roles import SIDES
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Copy
-from tilefuse.fusion.gpu import VECTOR_BYTES, WARP_THREADS
-from tilefuse.fusion.layouts import fragment
-from tilefuse.fusion.parallel import MemoryType
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
+from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
+from tilefuse.fusion.target.layouts import fragment
+from tilefuse.scheduler.analysis.accumulator_map import Frame
 from tilefuse.scheduler.matmul.config import INPUT_STAGES, WARP_ROWS, Config
-from tilefuse.scheduler.matmul.frame import Frame
 from tilefuse.scheduler.matmul.reductions import join_pieces, schedule_reductions
 from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
 from tilefuse.scheduler.matmul.side_inputs import SideInput, cache, prefetch, side_inputs

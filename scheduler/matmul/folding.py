@@ -6,12 +6,12 @@ while another warpgroup has the tensor cores.
 
 from __future__ import annotations
 
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import IndexMap, MmaOp, Pointwise, Reduction, View, has_role
-from tilefuse.fusion.index import ZERO
-from tilefuse.fusion.layouts import fragment
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index.expr import ZERO
+from tilefuse.fusion.ir.nodes import IndexMap, MmaOp, Pointwise, Reduction, View, has_role
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.target.layouts import fragment
 from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
 from tilefuse.scheduler.matmul.tiling import Tiles
 

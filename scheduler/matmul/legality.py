@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilefuse.fusion.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, TMA_MAX_BOX_SIDE
-from tilefuse.fusion.instructions import WGMMA_MAX_N
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.fusion.products import SCALE_BLOCK
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.fusion.target.atoms import WGMMA_MAX_N
+from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, TMA_MAX_BOX_SIDE
 from tilefuse.scheduler.matmul.config import Config
 
 MAX_STAGES = 24  # their barriers must fit the room that is set aside

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 
-from tilefuse.fusion.exprs import Copy
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.primitives import circular_buffer
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.primitives import circular_buffer
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.folding import place_partial
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, staged
 from tilefuse.scheduler.matmul.staging import Loops, compute_fragments, load_fragments, stage
 from tilefuse.scheduler.matmul.tiling import Tiles
-from tilefuse.scheduler.tiling import merge_all
+from tilefuse.scheduler.steps import merge_all
 
 
 def schedule_mainloop(roles: Roles, tiles: Tiles, config: Config) -> None:

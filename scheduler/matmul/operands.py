@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import TAP_COLUMNS, Copy, Unfold, View, ViewRole, has_role
-from tilefuse.fusion.gpu import VECTOR_BYTES, Gpu
-from tilefuse.fusion.index import ONE, ZERO, Var
-from tilefuse.fusion.instructions import MmaInstruction, mma_instructions
-from tilefuse.fusion.memory import GlobalView, global_view, im2col_obstacle
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Var
+from tilefuse.fusion.ir.memory import GlobalView, global_view, im2col_obstacle
+from tilefuse.fusion.ir.nodes import TAP_COLUMNS, Copy, Unfold, View, ViewRole, has_role
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.products import SCALE_BLOCK, PackedMmaOp, ScaledMmaOp
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
+from tilefuse.fusion.target.gpu import VECTOR_BYTES, Gpu
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,21 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.exprs import Pointwise, Reduction, has_role
-from tilefuse.fusion.functions import CONVERSIONS, FLOAT_ONLY
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import Expr
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, has_role
+from tilefuse.fusion.ir.scalars import CONVERSIONS, FLOAT_ONLY
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.products import FastMmaOp
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.scheduler.analysis.access import cone, is_load
+from tilefuse.scheduler.analysis.online_reductions import pivot_of
 from tilefuse.scheduler.matmul.config import Fold, Load, Problem
-from tilefuse.scheduler.matmul.flattening import flattened
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, Side, has_prologue, staged
 from tilefuse.scheduler.matmul.side_inputs import side_inputs
-from tilefuse.scheduler.pivots import pivot_of
-from tilefuse.scheduler.prologues import PACKINGS
-from tilefuse.scheduler.reads import cone, is_load
+from tilefuse.scheduler.passes.flatten_epilogue import flattened
+from tilefuse.scheduler.passes.prologues import PACKINGS
 
 SLOW_FUNCTION_OPS = 8  # such as exp, against one for an addition
 LONGEST_ROW = 4096  # 8 blocks of 64x512

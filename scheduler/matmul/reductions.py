@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Pointwise, has_role
-from tilefuse.fusion.layouts import Layout, fragment
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Pointwise, has_role
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.target.layouts import Layout, fragment
+from tilefuse.scheduler.analysis.access import long_axes, source_of
 from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
 from tilefuse.scheduler.matmul.roles import Roles, Side, placed_readers
 from tilefuse.scheduler.matmul.tiling import PART_AXES, Tiles
-from tilefuse.scheduler.reads import long_axes, source_of
 
 
 def join_pieces(roles: Roles, warp: IterDomain, piece: IterDomain, tiles: Tiles, config: Config) -> None:

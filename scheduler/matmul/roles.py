@@ -9,21 +9,21 @@ from typing import Literal, TypeAlias
 
 import networkx as nx
 
-from tilefuse.fusion.domain import IterDomain
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Pointwise, Reduction, has_role
-from tilefuse.fusion.gpu import VECTOR_BYTES, Gpu
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.grouping import GroupedMmaOp
-from tilefuse.fusion.inlining import elements_read
-from tilefuse.fusion.instructions import mma_instructions
-from tilefuse.fusion.memory import global_view
-from tilefuse.fusion.tensor import TensorView
-from tilefuse.scheduler.matmul.frame import Frame, Reshaping
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.memory import global_view
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, has_role
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.grouped import GroupedMmaOp
+from tilefuse.fusion.schedule.inlining import elements_read
+from tilefuse.fusion.target.atoms import mma_instructions
+from tilefuse.fusion.target.gpu import VECTOR_BYTES, Gpu
+from tilefuse.scheduler.analysis.access import cone, is_load, is_view, own_element, source_of
+from tilefuse.scheduler.analysis.accumulator_map import Frame, Reshaping
+from tilefuse.scheduler.analysis.online_reductions import feeds_back
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
-from tilefuse.scheduler.pivots import feeds_back
 from tilefuse.scheduler.plan import Options
-from tilefuse.scheduler.reads import cone, is_load, is_view, own_element, source_of
 
 Side: TypeAlias = Literal[0, 1]  # M and the first operand, or N and the second
 SIDES: tuple[Side, Side] = (0, 1)

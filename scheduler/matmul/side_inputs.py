@@ -6,17 +6,17 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Copy, IndexMap, Pointwise, View, broadcast_index, rebuild
-from tilefuse.fusion.index import ZERO, Expr
-from tilefuse.fusion.memory import global_view
-from tilefuse.fusion.parallel import MemoryType
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr
+from tilefuse.fusion.ir.memory import global_view
+from tilefuse.fusion.ir.nodes import Copy, IndexMap, Pointwise, View, broadcast_index, rebuild
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
+from tilefuse.scheduler.analysis.access import Element
 from tilefuse.scheduler.matmul.roles import Roles
-from tilefuse.scheduler.reads import Element
 
 
 @dataclass(frozen=True, eq=False)

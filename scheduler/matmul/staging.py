@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Copy, Pointwise, has_role
-from tilefuse.fusion.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
-from tilefuse.fusion.instructions import MmaInstruction
-from tilefuse.fusion.parallel import MemoryType
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Copy, Pointwise, has_role
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
+from tilefuse.scheduler.analysis.access import cone
 from tilefuse.scheduler.matmul.config import Config, Load
 from tilefuse.scheduler.matmul.operands import fragment_copy, spread_rows
 from tilefuse.scheduler.matmul.roles import Side
 from tilefuse.scheduler.matmul.tiling import Tiles
-from tilefuse.scheduler.reads import cone
-from tilefuse.scheduler.tiling import merge_all
+from tilefuse.scheduler.steps import merge_all
 
 
 @dataclass(frozen=True)

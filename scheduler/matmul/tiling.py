@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Pointwise
-from tilefuse.fusion.gpu import resident_clusters
-from tilefuse.fusion.grouping import SplitGroups
-from tilefuse.fusion.index import Expr
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.shares import Sharing
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.nodes import Pointwise
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.grouped import SplitGroups
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.tile_scheduler import Sharing
+from tilefuse.fusion.target.gpu import resident_clusters
 from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
 from tilefuse.scheduler.matmul.roles import ReducedOutput, Roles, Side
-from tilefuse.scheduler.tiling import merge_all
+from tilefuse.scheduler.steps import merge_all
 
 PART_AXES = "part_unit", "part_warp"  # the names of the loops over the warps' partial results
 

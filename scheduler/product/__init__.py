@@ -6,14 +6,14 @@ A block streams tiles of both operands through shared memory, and each thread su
 from __future__ import annotations
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Constant, Pointwise
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Constant, Pointwise
+from tilefuse.scheduler.analysis.access import Sizes, evaluate, volume
+from tilefuse.scheduler.analysis.specialize import copy_fusion
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.product.axes import Axes
 from tilefuse.scheduler.product.recipe import schedule
 from tilefuse.scheduler.product.tiles import Problem, Tiles, choose
-from tilefuse.scheduler.reads import Sizes, evaluate, volume
-from tilefuse.scheduler.specialize import copy_fusion
 
 
 class Product:

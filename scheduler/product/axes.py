@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import View, broadcast_index
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.index import TRUE, Expr
-from tilefuse.fusion.tensor import TensorView
-from tilefuse.scheduler.conjugates import is_conjugate
-from tilefuse.scheduler.groups import own_axes
-from tilefuse.scheduler.matmul.frame import Frame, Reshaping
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import TRUE, Expr
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import View, broadcast_index
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.scheduler.analysis.access import Access, long_axes, own_element
+from tilefuse.scheduler.analysis.accumulator_map import Frame, Reshaping
+from tilefuse.scheduler.passes.conjugates import is_conjugate
 from tilefuse.scheduler.product.tiles import Lie
-from tilefuse.scheduler.reads import Access, long_axes, own_element
+from tilefuse.scheduler.segment.groups import own_axes
 
 
 class Operand:

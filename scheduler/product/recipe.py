@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain
-from tilefuse.fusion.exprs import Copy
-from tilefuse.fusion.gpu import VECTOR_BYTES, WARP_THREADS, resident_clusters
-from tilefuse.fusion.graph import Fusion
-from tilefuse.fusion.parallel import MemoryType, Role
-from tilefuse.fusion.parallel import ParallelType as P
-from tilefuse.fusion.primitives import circular_buffer
-from tilefuse.fusion.shares import Sharing
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import MemoryType, Role
+from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.primitives import circular_buffer
+from tilefuse.fusion.schedule.tile_scheduler import Sharing
+from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS, resident_clusters
+from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.product.axes import Axes, Operand
 from tilefuse.scheduler.product.tiles import COLUMN_LANES, PRODUCER_REGISTERS, PRODUCER_THREADS, Lie, Tiles
-from tilefuse.scheduler.reads import volume
-from tilefuse.scheduler.tiling import follow, kernel_name, merge_all, order_loops, vectorize
+from tilefuse.scheduler.steps import follow, kernel_name, merge_all, order_loops, vectorize
 
 DEEP_LANES = 8  # that copy neighbours along K: of float32, one 32-byte sector
 SMALLEST_ASYNC_BYTES = 4

@@ -9,7 +9,13 @@ from dataclasses import dataclass, replace
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.gpu import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, VECTOR_BYTES, WARP_THREADS, Gpu
+from tilefuse.fusion.target.gpu import (
+    MAX_REGISTERS_PER_THREAD,
+    REGISTERS_PER_SM,
+    VECTOR_BYTES,
+    WARP_THREADS,
+    Gpu,
+)
 from tilefuse.scheduler.matmul.params import MatmulParams
 
 ROW_LANES, COLUMN_LANES = 4, 8  # of a warp

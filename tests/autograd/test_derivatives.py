@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tilefuse import DataType, ops
 from tilefuse.fusion.autodiff.primitives import POINTWISE
-from tilefuse.fusion.functions import ARITHMETIC, COMPLEX, FLOAT_ONLY
+from tilefuse.fusion.ir.scalars import ARITHMETIC, COMPLEX, FLOAT_ONLY
 
 F = torch.nn.functional
 

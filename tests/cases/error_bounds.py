@@ -13,10 +13,11 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from tilefuse.fusion import algebra, reference
+from tilefuse.fusion import reference
+from tilefuse.fusion.casts import round_to, widen
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.exprs import Assertion, CopyOp, Gather, MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.rounding import round_to, widen
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.nodes import Assertion, CopyOp, Gather, MmaOp, Pointwise, Reduction, View
 
 # The documented error of each inexact function, in units in the last place.
 ULPS = {

@@ -7,8 +7,8 @@ from kernels import ARCHS, assert_exact, integers
 import tilefuse
 from examples import tutorial_matmul
 from tilefuse import DataType, MatmulParams, ScheduleError, TensorSpec, ops
-from tilefuse.codegen import grid
-from tilefuse.scheduler import specialize
+from tilefuse.codegen.passes import grid
+from tilefuse.scheduler.analysis import specialize
 
 HUGE = 2**31 + 4096
 

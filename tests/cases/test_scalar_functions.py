@@ -10,16 +10,16 @@ from kernels import wide
 
 import tilefuse
 from tilefuse import DataType, ops
-from tilefuse.fusion import functions
+from tilefuse.fusion.casts import round_to
 from tilefuse.fusion.dtypes import Kind
-from tilefuse.fusion.rounding import round_to
+from tilefuse.fusion.ir import scalars
 
 DTYPES = [dtype for dtype in DataType if dtype.bits > 4 and dtype.kind is not Kind.Complex]
 FLOATS = [dtype for dtype in DTYPES if dtype.kind is Kind.Float]
 BINARY = {
     *("add", "sub", "mul", "div", "pow", "maximum", "minimum", "atan2", "copysign"),
     *("floor_divide", "remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor"),
-    *functions.COMPARISONS,
+    *scalars.COMPARISONS,
 }
 SPELLED_OTHERWISE = {
     "trunc_divide": lambda a, b: ops.div(a, b, rounding_mode="trunc"),
@@ -72,11 +72,11 @@ def every_value(dtype):
 
 def names_for(dtype):
     names = {
-        Kind.Bool: {"add", "mul", "maximum", "minimum"} | functions.BITWISE - {"shift_left", "shift_right"},
-        Kind.Integer: functions.ARITHMETIC | functions.BITWISE,
-        Kind.Float: functions.ARITHMETIC | functions.FLOAT_ONLY,
+        Kind.Bool: {"add", "mul", "maximum", "minimum"} | scalars.BITWISE - {"shift_left", "shift_right"},
+        Kind.Integer: scalars.ARITHMETIC | scalars.BITWISE,
+        Kind.Float: scalars.ARITHMETIC | scalars.FLOAT_ONLY,
     }
-    return sorted(names[dtype.kind] | functions.COMPARISONS | {"where"})
+    return sorted(names[dtype.kind] | scalars.COMPARISONS | {"where"})
 
 
 @tilefuse.jit
@@ -123,8 +123,8 @@ def describe(name, wrong, got, want, *operands):
 
 
 def test_no_function_is_left_out():
-    elsewhere = functions.CONVERSIONS | functions.COMPLEX
-    assert set().union(*map(names_for, DTYPES)) == functions.FUNCTIONS - elsewhere
+    elsewhere = scalars.CONVERSIONS | scalars.COMPLEX
+    assert set().union(*map(names_for, DTYPES)) == scalars.FUNCTIONS - elsewhere
 
 
 @each_dtype

@@ -16,8 +16,8 @@ from tilefuse.codegen import ptx
 from tilefuse.codegen.kernel_ir import Call, For, If, Let, Special, Store
 from tilefuse.codegen.lower import lower
 from tilefuse.codegen.rewrite import expand
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
 from tilefuse.runtime.on_simulator import observe
 
 

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilefuse.codegen import cuda_scalar
-from tilefuse.codegen.cuda import _IndexWriter
-from tilefuse.codegen.names import Names
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Var
+from tilefuse.codegen.printer import cuda_scalar
+from tilefuse.codegen.printer.cuda import _IndexWriter
+from tilefuse.codegen.printer.names import Names
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
 
 EXAMPLES = int(os.environ.get("TILEFUSE_TEST_EXAMPLES", "300"))
 

@@ -14,7 +14,7 @@ from test_hand_schedules import in_shared, one_warpgroup
 
 import tilefuse
 from tilefuse import ScheduleError, ops
-from tilefuse.fusion import algebra
+from tilefuse.fusion.index import algebra
 from tilefuse.schedule import Copy, MemoryType, Role, circular_buffer, resident_clusters
 from tilefuse.schedule import ParallelType as P
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import IterDomain, Merge, Split
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.shares import EvenSharing, Stream, StreamSharing, even_parts
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
+from tilefuse.fusion.schedule.tile_scheduler import EvenSharing, Stream, StreamSharing, even_parts
 from tilefuse.schedule import fragment
 
 

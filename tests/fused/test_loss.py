@@ -6,7 +6,7 @@ from fusing import compiled, on_both_archs, run
 from kernels import ARCHS, BF16, normal
 
 from tilefuse import DataType, ops
-from tilefuse.fusion import algebra
+from tilefuse.fusion.index import algebra
 
 M, K = 40, 24
 

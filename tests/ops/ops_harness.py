@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from tilefuse.fusion import algebra, ops, reference
+from tilefuse.fusion import ops, reference
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import Gather, MmaOp, Pointwise, Reduction, View, is_assertion
-from tilefuse.fusion.functions import COMPARISONS, CONVERSIONS, FUNCTIONS
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.sizes import is_product
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Gather, MmaOp, Pointwise, Reduction, View, is_assertion
+from tilefuse.fusion.ir.scalars import COMPARISONS, CONVERSIONS, FUNCTIONS
+from tilefuse.fusion.ir.tensor import Strided
 from tilefuse.fusion.ops.context import building
-from tilefuse.fusion.recording import Recording
-from tilefuse.fusion.sizes import is_product
-from tilefuse.fusion.tensor import Strided
+from tilefuse.fusion.ops.recording import Recording
 
 DTYPES = {dtype.numpy: dtype for dtype in DataType}
 

@@ -6,7 +6,7 @@ from ops_harness import Trace, data, record, replay, run
 
 import tilefuse
 from tilefuse import DefinitionError, ops
-from tilefuse.fusion.exprs import Gather
+from tilefuse.fusion.ir.nodes import Gather
 
 torch = pytest.importorskip("torch")
 

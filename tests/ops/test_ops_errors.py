@@ -10,9 +10,9 @@ from ops_harness import data, declare, record, replay, run
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ops.context import building
-from tilefuse.fusion.recording import Recording
+from tilefuse.fusion.ops.recording import Recording
 
 # x is float32 [3, 4], and i is int64 [5].
 MISTAKES = [

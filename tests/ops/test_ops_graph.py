@@ -10,10 +10,10 @@ from ops_harness import Trace, data, declare, record, replay, run
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.exprs import MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.index.sizes import Sizes
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, Reduction, View
 from tilefuse.fusion.ops.context import OPS, building, current_fusion
-from tilefuse.fusion.sizes import Sizes
 
 
 def test_every_public_op_is_recorded_under_its_name():

@@ -15,10 +15,10 @@ from cuda.bindings import driver as cu
 import tilefuse
 from tilefuse import DataType, TensorSpec, cli, demo, ops
 from tilefuse.codegen.kernel_ir import Buffer, Im2col, Kernel, Scratch, Temp, TensorMap
-from tilefuse.fusion.algebra import expr, minimum
-from tilefuse.fusion.gpu import RESIDENT_CLUSTERS
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index.algebra import expr, minimum
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.options import Options, target_to_run
 from tilefuse.runtime import dlpack, driver, scratch, timing
 from tilefuse.runtime.job import Code, Job, Stage

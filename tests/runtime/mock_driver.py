@@ -515,7 +515,7 @@ def decode(parameter, cell, index_bits):
 
 def run(kernel, values, arguments):
     from tilefuse.codegen.kernel_ir import Buffer, TensorMap
-    from tilefuse.fusion.algebra import evaluate
+    from tilefuse.fusion.index.algebra import evaluate
     from tilefuse.runtime.simulator import HostMemory, simulate
 
     values, addresses = dict(values), {}

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tilefuse.codegen import kernel_ir as ir
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.parallel import MemoryType
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.runtime.simulator import HostMemory, simulate
 
 THREAD, BLOCK = Var("thread", 1024), Var("block")

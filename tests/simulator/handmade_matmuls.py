@@ -27,9 +27,9 @@ from simulator.handmade import (
 
 from tilefuse.codegen import kernel_ir as ir
 from tilefuse.codegen import ptx
-from tilefuse.fusion import algebra
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.instructions import MmaInstruction
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.atoms import MmaInstruction
 
 A, B, C = (in_global(name, F16) for name in "abc")
 

@@ -32,9 +32,10 @@ from simulator.handmade import (
 
 from tilefuse.codegen import kernel_ir as ir
 from tilefuse.codegen import ptx
-from tilefuse.fusion import algebra, gpu
 from tilefuse.fusion.errors import SimulationError
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target import gpu
 from tilefuse.runtime.simulator import HostMemory, launch
 
 X, Y, TILE, R, BAR = (

@@ -29,11 +29,11 @@ from simulator.handmade import (
 
 from tilefuse.codegen import kernel_ir as ir
 from tilefuse.codegen import ptx
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import SimulationError
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.instructions import MmaInstruction
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.atoms import MmaInstruction
 
 INDEX = Var("i")
 

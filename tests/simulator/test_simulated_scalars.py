@@ -20,8 +20,8 @@ from simulator.handmade import (
 )
 
 from tilefuse.codegen import kernel_ir as ir
-from tilefuse.fusion import functions
 from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.ir import scalars
 
 NAN, INF = math.nan, math.inf
 I8, U8, I64, BOOL = DataType.Int8, DataType.UInt8, DataType.Int, DataType.Bool
@@ -49,7 +49,7 @@ BY_DEFINITION = {
 
 
 @pytest.mark.parametrize("dtype", [F32, DataType.Double])
-@pytest.mark.parametrize("function", sorted(functions.FLOAT_ONLY))
+@pytest.mark.parametrize("function", sorted(scalars.FLOAT_ONLY))
 def test_float_functions(function, dtype):
     operands = [[0.25, 0.5, 0.875], [2.0, -3.0, 0.5]][: 2 if function in ("div", "atan2", "copysign") else 1]
     expected = list(map(BY_DEFINITION.get(function) or getattr(math, function), *operands))
@@ -97,13 +97,13 @@ EXACT = [
 
 @pytest.mark.parametrize(("function", "dtype", "operands", "expected"), EXACT)
 def test_exact_functions(function, dtype, operands, expected):
-    result = BOOL if function in functions.COMPARISONS else dtype
+    result = BOOL if function in scalars.COMPARISONS else dtype
     np.testing.assert_array_equal(evaluate(function, operands, dtype, result), [expected] * 2)
 
 
 def test_every_function_has_a_case():
-    elsewhere = functions.FLOAT_ONLY | functions.CONVERSIONS | functions.COMPLEX
-    assert {case[0] for case in EXACT} == functions.FUNCTIONS - elsewhere
+    elsewhere = scalars.FLOAT_ONLY | scalars.CONVERSIONS | scalars.COMPLEX
+    assert {case[0] for case in EXACT} == scalars.FUNCTIONS - elsewhere
 
 
 @pytest.mark.parametrize(

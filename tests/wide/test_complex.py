@@ -9,7 +9,6 @@ from kernels import ARCHS, assert_compiles_cleanly, integers
 import tilefuse
 from tilefuse import DataType, DefinitionError, FusionDefinition, InputError, MatmulParams, TensorSpec, ops
 from tilefuse.codegen.kernel_ir import TensorMap
-from tilefuse.scheduler import planes
 
 TYPES = [np.complex64, np.complex128]
 each_type = pytest.mark.parametrize("dtype", TYPES)

@@ -22,10 +22,10 @@ from tilefuse.arguments import TensorSpec
 from tilefuse.autograd import eager
 from tilefuse.autograd.passes import Joint, Pass
 from tilefuse.dispatch import DISPATCHERS
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.index import And, Equal, Expr, Less, Or, Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import And, Equal, Expr, Less, Or, Var
 
 _TO_TORCH = {dtype: getattr(torch, dtype.numpy.name) for dtype in DataType if dtype.bits >= 8}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}

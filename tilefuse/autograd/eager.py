@@ -16,7 +16,7 @@ from tilefuse.autograd.passes import Joint, Pass
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index.expr import Var
 from tilefuse.options import Options
 from tilefuse.runtime.packing import Packed
 from tilefuse.trace_cache import PreparedCalls, Traces

@@ -11,17 +11,18 @@ from typing import Any
 from tilefuse.arguments import Argument, Scalar, TensorSpec, describe, map_leaves
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
-from tilefuse.fusion import algebra, ops
+from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff.reverse import gradients, reached
 from tilefuse.fusion.autodiff.saving import saved_tensors
 from tilefuse.fusion.autodiff.slicing import slice_logits
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.exprs import Constant, ancestors, is_assertion, rebuild
 from tilefuse.fusion.extremes import contenders
-from tilefuse.fusion.index import Expr, Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.nodes import Constant, ancestors, is_assertion, rebuild
+from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ops.context import OpCall, current_fusion, running, taping
-from tilefuse.fusion.tensor import Strided, TensorView
 from tilefuse.guards.values import Held, is_plain
 from tilefuse.options import Options
 from tilefuse.program import Program

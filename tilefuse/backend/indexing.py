@@ -13,10 +13,10 @@ from tilefuse.backend.windows import pad_axis
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.checks import checked_index
 from tilefuse.fusion.ops.gathering import index_select_or_zero
 from tilefuse.fusion.ops.scattering import index_add_in_range
-from tilefuse.fusion.tensor import TensorView
 
 _TO_THE_END = 2**62  # an open slice ends at the largest int64, or near it
 

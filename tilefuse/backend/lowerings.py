@@ -13,12 +13,12 @@ from torch.fx import Node
 
 from tilefuse.backend import indexing, narrow_functions, windows
 from tilefuse.fusion import ops
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.checks import device_assert
 from tilefuse.fusion.ops.pointwise import promoted
-from tilefuse.fusion.rounding import integer_range
-from tilefuse.fusion.tensor import TensorView
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Lowering: TypeAlias = Callable[..., Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.tensor import TensorView
 
 _NARROW = (DataType.Half, DataType.BFloat16)
 _LINEAR_BELOW = 2.0**-6  # there tanh(x) is x to 13 bits, while the difference from 1 loses digits

@@ -17,8 +17,8 @@ from tilefuse.backend.values import DTYPES, ROUNDED, value_of
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import Location, replaying
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import map_leaves
-from tilefuse.fusion.tensor import TensorView
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep

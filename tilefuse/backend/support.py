@@ -22,12 +22,12 @@ from tilefuse.backend.values import (
     tensors_of,
     value_of,
 )
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError
-from tilefuse.fusion.graph import Fusion
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ops.context import building
-from tilefuse.fusion.tensor import Strided, TensorView
 from tilefuse.options import Options
 
 

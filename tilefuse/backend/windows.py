@@ -8,8 +8,8 @@ from typing import Any
 from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import pools
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.gathering import index_select_or_zero
-from tilefuse.fusion.tensor import TensorView
 
 
 def _each(values: Any, rank: int) -> list[int]:

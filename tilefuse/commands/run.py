@@ -16,8 +16,8 @@ from tilefuse.commands import fuse_file, npy, outputs
 from tilefuse.commands.random_inputs import RandomInputs
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.exprs import Pointwise
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Pointwise
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.fusion.text.parser import suggestion
 from tilefuse.options import Options, choose_card

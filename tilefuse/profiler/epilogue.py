@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefuse.fusion import ops
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.instructions import is_one_family
-from tilefuse.fusion.rounding import integer_range
+from tilefuse.fusion.target.atoms import is_one_family
 from tilefuse.profiler.flags import TensorFlag
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefuse.arguments import TensorSpec
+from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import DeviceError
-from tilefuse.fusion.rounding import integer_range
 from tilefuse.jitted import jit
 from tilefuse.options import Options
 from tilefuse.profiler import kernels

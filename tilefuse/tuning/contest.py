@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import DeviceError, ScheduleError
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.runtime import cache, timing
 from tilefuse.runtime.driver import Card
 from tilefuse.runtime.job import Job, Stage

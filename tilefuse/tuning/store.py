@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.graph_text import definition
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.printer import definition
 from tilefuse.runtime import cache
 from tilefuse.runtime.driver import Card
+from tilefuse.scheduler.analysis.specialize import copy_fusion
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import MatmulSegment
-from tilefuse.scheduler.specialize import copy_fusion
 
 VERSION = 1
 _NAME = re.compile(r"[0-9a-f]{32}/[a-z0-9-]+-[0-9]+sm\.json")

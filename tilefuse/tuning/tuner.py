@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from tilefuse.fusion import algebra
 from tilefuse.fusion.errors import ScheduleError
+from tilefuse.fusion.index import algebra
 from tilefuse.runtime.driver import Card, OutOfMemoryError
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import MatmulSegment

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion import algebra
-from tilefuse.fusion.domain import Alias, IterDomain, Merge, Transform
-from tilefuse.fusion.graph_text import definition
-from tilefuse.fusion.parallel import Grid, Loop, Parallel, Ranks, Tile
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.printer import definition
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import Alias, IterDomain, Merge, Transform
+from tilefuse.fusion.schedule.parallel import Grid, Loop, Parallel, Ranks, Tile
 from tilefuse.view.drawing import Drawing, Edge, Node
 from tilefuse.view.markup import Markup, tag
 from tilefuse.view.subject import Subject

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tilefuse.codegen import kernel_ir as ir
-from tilefuse.codegen.cuda import cuda_lines
+from tilefuse.codegen.printer.cuda import cuda_lines
 from tilefuse.codegen.rewrite import bodies, uses, walk
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.view.markup import Markup, shortened, tag
 from tilefuse.view.subject import Subject
 

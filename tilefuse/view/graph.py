@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import networkx as nx
 
-from tilefuse.fusion.exprs import Constant, Iota, MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.parallel import MemoryType
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.ir.nodes import Constant, Iota, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.scheduler.plan import Slot
 from tilefuse.view.drawing import HEIGHT, MARGIN, ROW, Drawing, Edge, Node
 from tilefuse.view.markup import Markup, shortened, tag

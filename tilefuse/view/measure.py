@@ -12,13 +12,13 @@ import numpy as np
 
 from tilefuse.codegen.kernel_ir import Buffer, For, Stmt, Store, Temp
 from tilefuse.codegen.rewrite import expand, uses
-from tilefuse.fusion import algebra
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.errors import SimulationError
-from tilefuse.fusion.gpu import RESIDENT_CLUSTERS
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.parallel import MemoryType, Tile
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.parallel import MemoryType, Tile
+from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.runtime import cache
 from tilefuse.runtime.simulator import HostMemory, simulate
 from tilefuse.view.subject import Subject

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
+from tilefuse.codegen.analysis.storage import SWIZZLE_ROWS, swizzled
 from tilefuse.codegen.kernel_ir import Buffer
-from tilefuse.codegen.rings import BarrierRing, Ring, StoreRing, ThreadRing
-from tilefuse.codegen.storage import SWIZZLE_ROWS, swizzled
-from tilefuse.fusion import algebra
+from tilefuse.codegen.passes.rings import BarrierRing, Ring, StoreRing, ThreadRing
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.gpu import VECTOR_BYTES
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.view.markup import Content, Markup, row, table, tag
 from tilefuse.view.subject import Subject, operation
 

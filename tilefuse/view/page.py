@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilefuse.compiler import Compiled
 from tilefuse.fusion.errors import Location
-from tilefuse.fusion.index import Var
+from tilefuse.fusion.index.expr import Var
 from tilefuse.view import measure
 from tilefuse.view.axes import draw_axes
 from tilefuse.view.code import draw_code

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterable, Mapping
 
 import networkx as nx
 
-from tilefuse.codegen.context import Context
-from tilefuse.codegen.rings import make_rings
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.passes.rings import make_rings
 from tilefuse.fusion.errors import Location
-from tilefuse.fusion.exprs import Constant, CopyOp, MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.gpu import RESIDENT_CLUSTERS
-from tilefuse.fusion.grouping import SplitGroups
-from tilefuse.fusion.index import Var
-from tilefuse.fusion.tensor import TensorView
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.nodes import Constant, CopyOp, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.grouped import SplitGroups
+from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.fusion.text.syntax import Place
 from tilefuse.runtime.job import Stage
 from tilefuse.scheduler.plan import Step

@@ -1,0 +1,1 @@
+"""What is worked out from a scheduled fusion before the first lowering pass."""

@@ -1,0 +1,70 @@
+"""What the lowering passes know about one scheduled fusion, and what they collect for its kernel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilefuse.codegen.analysis.geometry import Geometry
+from tilefuse.codegen.analysis.placement import Placement
+from tilefuse.codegen.analysis.storage import OnChip, cursors
+from tilefuse.codegen.kernel_ir import Body, Buffer, Scratch, Temp, TensorMap
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule import inlining
+from tilefuse.fusion.schedule.domain import IterDomain, Position
+from tilefuse.fusion.schedule.parallel import MemoryType
+
+if TYPE_CHECKING:
+    from tilefuse.codegen.passes.rings import Ring
+
+
+class Context:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.placement = Placement(fusion)
+        self.geometry = Geometry(fusion, self.placement)
+        self.on_chip = {
+            tv: OnChip(tv, self.geometry, cursor) for tv, cursor in cursors(self.placement).items()
+        }
+        self.scalars = {tv: Temp(tv.name, tv.dtype) for tv in fusion.inputs if tv.memory is None}
+        self.globals: dict[TensorView, Buffer] = {}
+        for tv in (*fusion.inputs, *fusion.outputs):
+            if tv.memory is not None:
+                # Under dependent launch, the kernel before may still be writing what this one only reads.
+                read_only = tv.definition is None and not tv.memory.aliased and not fusion.dependent_launch
+                self.globals[tv] = Buffer(
+                    tv.name, tv.dtype, MemoryType.Global, 0, tv.memory.alignment, read_only
+                )
+        self.tensor_maps: list[TensorMap] = []
+        self.scratch: list[Scratch] = []
+        self.rings: list[Ring] = []
+        self.setup: Body = ()  # for one thread to run first, beside the rings' own
+        self.state: Body = ()  # variables that the computing warps keep from one tile to the next
+        self.derived: dict[Var, Expr] = {}
+        self.names: dict[Expr, str] = {}  # for the index expressions that deserve a variable
+        self._positions: dict[TensorView, Position] = {}
+        self.may_be_empty: set[TensorView] = set()  # reductions whose loops were shortened
+        self.implied: dict[tuple[TensorView, IterDomain], Expr] = {}  # what a shortened loop makes true
+
+    def position(self, tv: TensorView, tile: Position | None = None, thread: Expr | None = None) -> Position:
+        """This thread's position on the tensor's axes, with `tile` on those that an instruction covers."""
+        if tile is not None or thread is not None:
+            return inlining.position(tv, self.geometry.loop_position(tv, thread) | (tile or {}))
+        if tv not in self._positions:
+            self._positions[tv] = inlining.position(tv, self.geometry.loop_position(tv))
+        return self._positions[tv]
+
+    def is_valid(self, tv: TensorView, at: Position, among: set[IterDomain] | None = None) -> Expr:
+        """Whether the position is a real element, and not the overhang of a tile, on all axes or on some."""
+        conditions = [step.valid(at) for step in tv.transforms if among is None or step.inputs[0] in among]
+        if tv.window is not None and among is None:
+            conditions += [algebra.within(at[axis], axis.extent) for axis in tv.axes if not axis.is_broadcast]
+        implied = [self.implied.get((tv.owner(axis), axis)) for axis in tv.loop]
+        known = {
+            part for condition in implied if condition is not None for part in algebra.conjuncts(condition)
+        }
+        return algebra.all_of(
+            part for part in algebra.conjuncts(algebra.all_of(conditions)) if part not in known
+        )

@@ -1,0 +1,250 @@
+"""The launch's shape, and the position that each thread takes on each parallel axis."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from tilefuse.codegen import ptx
+from tilefuse.codegen.analysis.placement import Placement, mma_instruction, refuse, uses_wgmma
+from tilefuse.codegen.kernel_ir import Body, Call, Let, Special
+from tilefuse.fusion.errors import ScheduleError
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule import inlining
+from tilefuse.fusion.schedule.domain import IterDomain, Position
+from tilefuse.fusion.schedule.parallel import Grid, MemoryType, Multicast, Ranks, Threads, Turns
+from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, WARP_THREADS
+
+NAMED_BARRIERS = 16
+
+Digits = list[tuple[int, int]]  # (stride, extent) pairs
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The threads that run one iteration of a tensor's loops: the producer warps, or one other team."""
+
+    threads: int
+    thread: Expr  # this thread's number among them
+
+    @property
+    def lane(self) -> Expr:
+        return self.thread % WARP_THREADS
+
+
+@dataclass(frozen=True)
+class Group:
+    """The threads that share one copy of a shared buffer."""
+
+    threads: int
+    count: int  # of such groups in the role
+    number: Expr  # of this thread's group
+    thread: Expr  # this thread's number in it
+
+
+def digits(tv: TensorView, kind: type[Threads | Ranks], axes: tuple[IterDomain, ...] | None = None) -> Digits:
+    """The parts of the thread's (or block's) number that these loops of the tensor take."""
+    found = []
+    for axis in tv.loop if axes is None else axes:
+        parallel, extent = tv.parallel_type(axis), algebra.constant(axis.extent)
+        if isinstance(parallel, kind) and extent != 1:
+            if extent is None:
+                raise refuse(tv, f"{axis} runs as {parallel}, which needs a constant extent. Split it first.")
+            found.append((parallel.stride, extent))
+    instruction = mma_instruction(tv) if kind is Threads and axes is None else None
+    found = sorted(
+        (list(set(found)) if kind is Ranks else found)
+        + ([(1, instruction.d_layout.threads)] if instruction else [])
+    )
+    for (stride, extent), (above, _) in itertools.pairwise(found):
+        if above % (stride * extent):
+            raise refuse(
+                tv,
+                f"{extent} positions at stride {stride} overlap those of another axis at stride {above}. "
+                f"Merge the two axes, or run one as {kind.__name__}({stride * extent}).",
+            )
+    return found
+
+
+def _reach(parts: Digits) -> int:
+    return max((stride * extent for stride, extent in parts), default=1)
+
+
+def _first_replica(number: Expr, parts: Digits) -> Expr:
+    """Whether every digit of `number` that is not among `parts` is zero."""
+    conditions, reach = [], 1
+    for stride, extent in parts:
+        conditions.append(algebra.equal(number // reach % (stride // reach), 0))
+        reach = stride * extent
+    return algebra.all_of(
+        [*conditions, algebra.equal(number, 0) if reach == 1 else algebra.less(number, reach)]
+    )
+
+
+def grid_axis(tv: TensorView) -> IterDomain | None:
+    axes = [axis for axis in tv.loop if isinstance(tv.parallel_type(axis), Grid)]
+    if len(axes) > 1:
+        raise refuse(tv, f"the grid has one dimension, but {axes} all run as Block. Merge them first.")
+    return next(iter(axes), None)
+
+
+class Geometry:
+    def __init__(self, fusion: Fusion, placement: Placement) -> None:
+        tensors, self._readers = placement.tensors, placement.readers
+        roles = {p.producer for p in fusion.pipelines if p.producer is not None}
+        kinds = {kind for tv in tensors for kind in tv.parallel.values()}
+        turns = {kind.teams for kind in kinds if isinstance(kind, Turns)}
+        if len(roles) > 1 or len(turns) > 1:
+            raise ScheduleError(
+                "A kernel has one producer Role and one number of Turns. Use the same everywhere."
+            )
+        self.role = next(iter(roles), None)
+        self.teams = next(iter(turns), 1)
+        self.produced = {tv for tv in tensors if any(h.pipeline and h.pipeline.producer for h in tv.hosts)}
+
+        reach = max(_reach(digits(tv, Threads)) for tv in tensors if tv not in self.produced)
+        team_warps = -(-reach // WARP_THREADS)
+        self.producer_warps = self.role.warps if self.role else 0
+        self.threads = (self.producer_warps + self.teams * team_warps) * WARP_THREADS
+        self.cluster = max(_reach(digits(tv, Ranks)) for tv in tensors)
+        grids = (ONE if (axis := grid_axis(tv)) is None else axis.extent for tv in fusion.outputs)
+        self.clusters = functools.reduce(algebra.maximum, grids)
+        self._check(fusion, tensors)
+
+        thread, block = Var("thread", self.threads), Var("block", self.clusters * self.cluster)
+        self.thread, self.cluster_number = thread, block // self.cluster
+        self.prologue: Body = (Let(thread, Special.Thread), Let(block, Special.Block))
+        self.rank = self._named("rank", block % self.cluster)
+        self.warp = thread // WARP_THREADS
+        self.team: Expr = ZERO
+        self.compute = self.producer = Crew(self.threads, thread)
+        if self.role or self.teams > 1 or any(map(uses_wgmma, tensors)):
+            # Roles and descriptors are cheapest when the compiler knows that they are the same for a warp.
+            self.warp = Var("block_warp", self.threads // WARP_THREADS)
+            self.prologue += (Let(self.warp, Special.Warp),)
+            lane = self._named("lane", thread % WARP_THREADS)
+            computing = self.warp - self.producer_warps
+            self.team = self._named("team", computing // team_warps, self.teams)
+            warp = self._named("warp", computing % team_warps, team_warps)
+            self.compute = Crew(team_warps * WARP_THREADS, warp * WARP_THREADS + lane)
+        if self.role:
+            producer_thread = self._named("producer_thread", thread, self.role.warps * WARP_THREADS)
+            self.producer = Crew(self.role.warps * WARP_THREADS, producer_thread)
+        self._barriers: dict[tuple[bool, int], int] = {}
+        self._next_barrier = 1
+
+    def _check(self, fusion: Fusion, tensors: list[TensorView]) -> None:
+        if self.threads > MAX_BLOCK_THREADS:
+            raise ScheduleError(
+                f"The schedule needs {self.threads} threads; a block has {MAX_BLOCK_THREADS}. "
+                "Split the thread loops, and leave a part serial."
+            )
+        most = MAX_CLUSTER_BLOCKS if fusion.gpu.is_hopper else 1
+        if self.cluster > most:
+            raise ScheduleError(
+                f"A cluster of {self.cluster} blocks is too large: {fusion.gpu.arch} allows {most}. "
+                "Split the ClusterRank loop, or run it as Block."
+            )
+        if self.producer_warps % 4 and any(map(uses_wgmma, tensors)):
+            raise ScheduleError(
+                "Warpgroups start at every fourth warp. Give the producer Role a multiple of 4 warps."
+            )
+        for tv in filter(self.produced.__contains__, tensors):
+            filled = next(host for host in tv.hosts if host.pipeline and host.pipeline.producer)
+            if tv is not filled and tv.window and len(tv.window.outer) <= filled.depth:
+                raise refuse(filled, f"a producer Role fills it, so {tv.name} must be inlined inside it.")
+            if (reach := _reach(digits(tv, Threads))) > self.producer_warps * WARP_THREADS:
+                raise refuse(
+                    tv,
+                    f"it needs {reach} threads, but the producer Role has {self.producer_warps} warps. "
+                    f"Use Role(warps={-(-reach // WARP_THREADS)}).",
+                )
+
+    def _named(self, name: str, value: Expr, limit: int | None = None) -> Expr:
+        limit = limit or value.hi + 1
+        if limit == 1:
+            return ZERO
+        var = Var(name, limit)
+        self.prologue += (Let(var, value),)
+        return var
+
+    def crew(self, tv: TensorView) -> Crew:
+        return self.producer if tv in self.produced else self.compute
+
+    def loop_position(self, tv: TensorView, thread: Expr | None = None) -> Position:
+        """Where this thread is in the tensor's loops. Serial and tile axes stand at their own variables."""
+        at = inlining.at_loops(tv.loop)
+        for axis in tv.loop:
+            match tv.parallel_type(axis):
+                case Threads(stride):
+                    at[axis] = (self.crew(tv).thread if thread is None else thread) // stride % axis.extent
+                case Ranks(stride):
+                    at[axis] = self.rank // stride % axis.extent
+                case Multicast(rank):
+                    if (
+                        rank not in at
+                        or not isinstance(tv.parallel_type(rank), Ranks)
+                        or rank.extent != axis.extent
+                    ):
+                        raise refuse(
+                            tv, f"Multicast on {axis} needs an outer ClusterRank loop of that extent."
+                        )
+                    at[axis] = at[rank]
+        return at
+
+    def is_writer(self, tv: TensorView) -> Expr:
+        """Of the threads that compute the same element of a tensor in memory, whether this one stores it."""
+        mine = _first_replica(self.crew(tv).thread, digits(tv, Threads))
+        if tv.memory_type is not MemoryType.Global:
+            return mine
+        takes_turns = any(isinstance(tv.parallel_type(axis), Turns) for axis in tv.loop)
+        team = TRUE if takes_turns else algebra.equal(self.team, 0)
+        cluster = algebra.less(self.cluster_number, 1) if grid_axis(tv) is None else TRUE
+        return algebra.all_of([mine, team, cluster, _first_replica(self.rank, digits(tv, Ranks))])
+
+    def group(self, tv: TensorView, threads: int | None = None) -> Group:
+        """Who shares the tensor's buffer: a team, or whole warps of one if thread loops enclose it."""
+        crew = self.crew(tv)
+        if threads is None:
+            threads = max(map(self._sharers, tv.pipeline.tensors if tv.pipeline else [tv]))
+        if crew.threads % threads:
+            threads = crew.threads
+        per_team, teams = crew.threads // threads, 1 if tv in self.produced else self.teams
+        number = (self.team if teams > 1 else ZERO) * per_team + crew.thread // threads
+        return Group(threads, teams * per_team, number, crew.thread % threads)
+
+    def _sharers(self, tv: TensorView) -> int:
+        """How many neighboring threads include all that touch one copy of the tensor's buffer."""
+        everyone = self.crew(tv).threads
+        outer = digits(tv, Threads, tv.window.outer if tv.window else ())
+        if not outer:
+            return everyone
+        threads = told_apart = max(WARP_THREADS, outer[0][0])
+        for stride, extent in outer:
+            told_apart = max(told_apart, stride * extent) if stride <= told_apart else told_apart
+        users = [tv, *self._readers[tv]]
+        inner = [part for user in users for part in digits(user, Threads) if part not in outer]
+        # Threads that the outer loops do not tell apart share a copy, and all of them fill their registers.
+        replicas_read = told_apart < everyone and any(user.memory_type is MemoryType.Local for user in users)
+        is_apart = threads % WARP_THREADS == 0 and threads % outer[0][0] == 0 and _reach(inner) <= threads
+        return threads if is_apart and not replicas_read else everyone
+
+    def barrier(self, group: Group, *, in_producer: bool = False) -> Call:
+        """The cheapest barrier for these threads."""
+        if group.threads == WARP_THREADS:
+            return Call(ptx.WarpSync())
+        if group.threads == self.threads:
+            return Call(ptx.BlockSync())
+        if (in_producer, group.threads) not in self._barriers:
+            self._barriers[in_producer, group.threads] = self._next_barrier
+            self._next_barrier += group.count
+        if self._next_barrier > NAMED_BARRIERS:
+            raise ScheduleError(
+                f"The schedule needs more than {NAMED_BARRIERS} barriers. Use fewer, larger groups."
+            )
+        first = self._barriers[in_producer, group.threads]
+        return Call(ptx.NamedSync(), (group.number + first, algebra.expr(group.threads)))

@@ -1,0 +1,111 @@
+"""Which tensors get loops and storage, and who reads whom."""
+
+from __future__ import annotations
+
+from tilefuse.fusion.errors import ScheduleError
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.grouped import GroupedMmaOp
+from tilefuse.fusion.schedule.parallel import MemoryType, Tile
+from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
+
+
+def refuse(tv: TensorView, problem: str) -> ScheduleError:
+    return ScheduleError(f"{tv.name}: {problem}")
+
+
+def copy_kind(tv: TensorView) -> Copy | None:
+    return tv.definition.how if isinstance(tv.definition, CopyOp) else None
+
+
+def tile_axes(tv: TensorView) -> list[IterDomain]:
+    """The loops that one instruction covers."""
+    return [axis for axis in tv.own_loops if isinstance(tv.parallel_type(axis), Tile)]
+
+
+def tile_kind(tv: TensorView) -> Tile | None:
+    kinds = {kind for axis in tv.own_loops if isinstance(kind := tv.parallel_type(axis), Tile)}
+    if len(kinds) > 1:
+        raise refuse(
+            tv, f"its loops mix {' and '.join(sorted(map(str, kinds)))}. One instruction covers them all."
+        )
+    return next(iter(kinds), None)
+
+
+def mma_axes(tv: TensorView) -> tuple[IterDomain, IterDomain, IterDomain]:
+    """The instruction's m, n and k."""
+    axes, reducing = tile_axes(tv), tv.reducing
+    if not isinstance(tv.definition, MmaOp) or [axis in reducing for axis in axes] != [False, False, True]:
+        raise refuse(tv, f"Mma takes the m, n and k axes of an MmaOp, in that order, not {axes}.")
+    return axes[0], axes[1], axes[2]
+
+
+def mma_instruction(tv: TensorView) -> MmaInstruction | None:
+    """The tensor-core instruction that computes this tensor, if one does."""
+    if tile_kind(tv) is not Tile.Mma:
+        return None
+    shape = [axis.extent for axis in mma_axes(tv)]
+    if len(tv.operands) > 2:
+        raise refuse(tv, "tensor cores cannot apply its scales. Leave out `schedule`.")
+    a, b = (operand.dtype for operand in tv.operands)
+    known = mma_instructions(tv.fusion.gpu, a, b)
+    for instruction in known:
+        if shape == [instruction.m, instruction.n, instruction.k]:
+            return instruction
+    shapes = [instruction.shape for instruction in known]
+    choices = ", ".join(shapes if len(shapes) < 5 else [*shapes[:3], "...", shapes[-1]]) or "none"
+    raise refuse(
+        tv, f"{tv.fusion.gpu.arch} has no MMA of shape {shape} for {a.short} x {b.short}. It has {choices}."
+    )
+
+
+def uses_wgmma(tv: TensorView) -> bool:
+    instruction = mma_instruction(tv)
+    return instruction is not None and instruction.is_wgmma
+
+
+class Placement:
+    """Outputs and inlined tensors are placed. Every other tensor is computed where it is used."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        outputs, live = set(fusion.outputs), set(fusion.outputs)
+        tensors = fusion.tensors
+        for tv in reversed(tensors):
+            if tv in live:
+                live.update(tv.operands)
+        self.tensors = [tv for tv in tensors if tv in live and (tv in outputs or tv.window is not None)]
+        self.sources: dict[TensorView, list[TensorView]] = {}  # the placed tensors that each one reads
+        self.readers: dict[TensorView, list[TensorView]] = {tv: [] for tv in self.tensors}
+        for tv in filter(live.__contains__, tensors):
+            _check(tv, tv in self.readers)
+            reached = ([x] if x in self.readers else self.sources[x] for x in tv.operands)
+            self.sources[tv] = list(dict.fromkeys(source for group in reached for source in group))
+        for tv in self.tensors:
+            for source in self.sources[tv]:
+                self.readers[source].append(tv)
+
+
+def _check(tv: TensorView, is_placed: bool) -> None:
+    if tv.dtype.is_packed:
+        raise refuse(tv, f"no kernel can hold {tv.dtype.name} elements. Use int8.")
+    if tv.reduction_axes and tv.memory_type is not MemoryType.Local:
+        raise refuse(tv, "a reduction accumulates in registers. Put its cache_after() in shared memory.")
+    if isinstance(tv.definition, GroupedMmaOp):
+        raise refuse(tv, "it would sum all groups. Call take_group() on it.")
+    if tv.definition is None:
+        return
+    needs_loops = tv.reduction_axes or tv.transforms or tv.parallel or tv.memory_type is MemoryType.Shared
+    if not is_placed and (needs_loops or copy_kind(tv) not in (None, Copy.Plain)):
+        raise refuse(tv, "it needs loops of its own, but has no place. Call inline_at() on it.")
+    expected = {Copy.Tma: Tile.Bulk, Copy.LdMatrix: Tile.Matrix, Copy.StMatrix: Tile.Matrix}
+    how, kind = copy_kind(tv), tile_kind(tv)
+    if how in expected and kind is not expected[how]:
+        raise refuse(tv, f"a copy by {how.value} needs its innermost loops parallelized as {expected[how]}.")
+    if how not in expected and kind in expected.values():
+        raise refuse(
+            tv, f"{kind} loops belong to a copy by TMA, ldmatrix or stmatrix. See cache_after(Copy...)."
+        )
+    if how in (Copy.Tma, Copy.StMatrix) and not tv.fusion.gpu.is_hopper:
+        raise refuse(tv, f"{tv.fusion.gpu.arch} has no {how.value}. Use arch='sm_90a', or a plain copy.")

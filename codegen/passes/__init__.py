@@ -1,0 +1,1 @@
+"""The lowering passes, which `lower.PASSES` lists in order."""

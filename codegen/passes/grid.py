@@ -1,0 +1,37 @@
+"""Grids of more blocks than CUDA's first grid dimension holds, which are launched as several rows."""
+
+from __future__ import annotations
+
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.kernel_ir import Body, Kernel, Let, Special, Stmt
+from tilefuse.codegen.rewrite import expand, when
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.gpu import MAX_GRID_BLOCKS, RESIDENT_CLUSTERS
+
+
+def may_wrap(context: Context) -> bool:
+    """Whether the grid may need several rows. With 32-bit indices, or if it is persistent, it fits in one."""
+    return context.fusion.index_bits == 64 and RESIDENT_CLUSTERS not in context.geometry.clusters.vars
+
+
+def wrap_grid(body: Body, context: Context) -> Body:
+    """Number the blocks through all the grid's rows, and let those that only fill up the last row exit."""
+    if not may_wrap(context):
+        return body
+    launched, geometry = Var("launched_block"), context.geometry
+
+    def renumbered(stmt: Stmt) -> list[Stmt]:
+        return [Let(stmt.target, launched) if isinstance(stmt, Let) and stmt.value is Special.Block else stmt]
+
+    has_work = algebra.less(launched, geometry.clusters * geometry.cluster)
+    return Let(launched, Special.WrappedBlock), *when(has_work, expand(body, renumbered))
+
+
+def grid_shape(kernel: Kernel, blocks: int) -> tuple[int, int]:
+    """The blocks in each row of a launch, which are whole clusters, and the number of rows."""
+    if blocks <= MAX_GRID_BLOCKS or not kernel.wraps_grid:
+        return blocks, 1
+    clusters = blocks // kernel.cluster
+    rows = -(-clusters // (MAX_GRID_BLOCKS // kernel.cluster))
+    return -(-clusters // rows) * kernel.cluster, rows

@@ -1,0 +1,284 @@
+"""The first pass: one loop nest from the tensors' loop domains and inlining positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import networkx as nx
+
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.geometry import grid_axis
+from tilefuse.codegen.analysis.placement import copy_kind, mma_instruction, refuse, uses_wgmma
+from tilefuse.codegen.kernel_ir import Allocate, Body, For, Let, Pending, Stmt
+from tilefuse.codegen.rewrite import when
+from tilefuse.codegen.select.groups import check_rows, lookups
+from tilefuse.codegen.select.values import source
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr, Less, Var
+from tilefuse.fusion.ir.nodes import CopyOp, broadcast_index
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
+from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Tile, Turns
+from tilefuse.fusion.schedule.tile_scheduler import Sharing
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Pending):
+    """One element of a tensor, or one instruction's tile of it."""
+
+    tv: TensorView
+
+
+@dataclass(frozen=True, eq=False)
+class Initialize(Pending):
+    """Sets a reduction's registers to its identity."""
+
+    tv: TensorView
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Pending):
+    """Finishes a reduction across the threads that share it."""
+
+    tv: TensorView
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Pending):
+    """Finishes reductions across the visits to a shared tile. `body` is the rest of their scope."""
+
+    tensors: tuple[TensorView, ...]
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Masked(Pending):
+    """Unrolled work on a tile in registers. Most tiles need none of its masks."""
+
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Pending):
+    """Everything that writes one iteration's box of a tensor in shared memory or a circular buffer."""
+
+    tv: TensorView
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Pending):
+    """An iteration of a Turns loop, which belongs to one team."""
+
+    team: Expr
+    body: Body
+
+
+def build_loops(_: Body, context: Context) -> Body:
+    geometry = context.geometry
+    for tv in context.placement.tensors:
+        _check_loops(tv, context)
+        check_rows(tv, context)
+        _suggest_names(tv, context)
+    nests: list[Stmt] = []
+    for group in _groups(context.placement.tensors, 0, context):
+        body = _place(group, 0, context)
+        has_grid = any(grid_axis(tv) is not None or tv.window is not None for tv in group)
+        nests += body if has_grid else when(algebra.less(geometry.cluster_number, 1), body)
+    return tuple(nests)
+
+
+def _loop_id(tv: TensorView, level: int) -> tuple[int, IterDomain | None]:
+    """Equal for two tensors that are in the same loop at this level."""
+    axis = tv.loop[level] if level < len(tv.loop) else None
+    if axis is None or isinstance(tv.parallel_type(axis), Tile):
+        return id(tv), None
+    return id(tv.owner(axis)), axis
+
+
+def _check_loops(tv: TensorView, context: Context) -> None:
+    kinds = [tv.parallel_type(axis) for axis in tv.loop]
+    first_tile = next((d for d, kind in enumerate(kinds) if isinstance(kind, Tile)), len(kinds))
+    if first_tile < tv.depth or not all(isinstance(kind, Tile) for kind in kinds[first_tile:]):
+        raise refuse(
+            tv, f"{kinds[first_tile]} loops must be its innermost ones, with no tensor inlined in them."
+        )
+    for axis, kind in zip(tv.loop, kinds, strict=True):
+        if (kind is Loop.Unroll or isinstance(kind, Tile)) and algebra.constant(axis.extent) is None:
+            raise refuse(tv, f"{axis} runs as {kind}, which needs a constant extent. Split it first.")
+    if tv.window is None:
+        return
+    is_shared = any(isinstance(step, Sharing) for step in tv.window.history)
+    if (
+        is_shared
+        and tv.reduction_axes
+        and not any(h.sharing for h in (*tv.hosts, *nx.ancestors(tv.fusion.graph, tv)))
+    ):
+        raise refuse(tv, "its tiles are visited several times. Give it its part of each with take_share().")
+    level = len(tv.window.outer)
+    for reader in context.placement.readers[tv]:
+        if any(_loop_id(reader, d) != _loop_id(tv, d) for d in range(level)):
+            raise refuse(
+                reader,
+                f"it reads {tv.name} from outside the loops {list(tv.window.outer)} that hold it. "
+                "Inline it in those loops too, or give it a cache_after() of its own.",
+            )
+        needs_whole_box = tv.reduction_axes or tv.memory_type is MemoryType.Shared
+        if needs_whole_box and _loop_id(reader, level) == _loop_id(tv, level):
+            raise refuse(
+                reader,
+                f"it shares the loop {tv.loop[level]} with {tv.name}, which is unfinished there. "
+                "Inline it further out.",
+            )
+
+
+def _suggest_names(tv: TensorView, context: Context) -> None:
+    at = context.position(tv)
+    for step in tv.transforms:
+        if isinstance(step, Merge) and algebra.constant(step.whole.extent) is None:
+            for axis in (step.whole, *step.inputs):
+                context.names.setdefault(at[axis], axis.name)
+        elif isinstance(step, Split):
+            context.names.setdefault(step.outer.extent, f"{step.outer.name}_count")
+
+
+def _groups(tensors: list[TensorView], level: int, context: Context) -> list[list[TensorView]]:
+    """The tensors, grouped by their loop at this level, in an order that has sources before their readers."""
+    members: dict[object, list[TensorView]] = {}
+    for tv in tensors:
+        members.setdefault(_loop_id(tv, level), []).append(tv)
+    groups = list(members.values())
+    if len(groups) == 1:
+        return groups
+    number = {tv: n for n, group in enumerate(groups) for tv in group}
+    order: nx.DiGraph[int] = nx.DiGraph()
+    order.add_nodes_from(range(len(groups)))
+    for tv in tensors:
+        sources = (number[read] for read in context.placement.sources[tv] if read in number)
+        order.add_edges_from((n, number[tv]) for n in sources if n != number[tv])
+    if not nx.is_directed_acyclic_graph(order):
+        stuck = groups[nx.find_cycle(order)[0][0]][-1]
+        raise refuse(
+            stuck, "it shares loops with a tensor that must be finished first. Inline it further out."
+        )
+
+    def urgency(n: int) -> tuple[bool, bool, int]:
+        """Loads go first, those from global memory above all, so that other work hides their latency."""
+        is_load = all(tv.window is not None and copy_kind(tv) for tv in groups[n])
+        return not is_load, is_load and any(context.placement.sources[tv] for tv in groups[n]), n
+
+    return [groups[n] for n in nx.lexicographical_topological_sort(order, key=urgency)]
+
+
+def _starting_at(group: list[TensorView], level: int) -> list[TensorView]:
+    return [tv for tv in group if tv.window is not None and len(tv.window.outer) == level]
+
+
+def _nest(tensors: list[TensorView], level: int, context: Context) -> Body:
+    body: Body = ()
+    for group in reversed(_groups(tensors, level, context)):
+        body = _place(group, level, context, body)
+    return body
+
+
+def _place(group: list[TensorView], level: int, context: Context, rest: Body = ()) -> Body:
+    """One group's loop, with what must stand before and after it for the tensors that are stored here."""
+    tv, axis = group[0], _loop_id(group[0], level)[1]
+    body = (Compute(tv),) if axis is None else _loop(tv.owner(axis), axis, group, context)
+    if shared := tuple(stored for stored in _starting_at(group, level) if stored.sharing):
+        rest = (Exchange(shared, rest),)
+    for stored in _starting_at(group, level):
+        if len(group) == 1 and (_folds_a_tile(stored) or _is_prologue(stored, context)):
+            body = (Masked(body),)
+        if stored.memory_type is MemoryType.Shared or stored.pipeline is not None:
+            body = (Fill(stored, body),)
+        if stored.reduction_axes:
+            body = (Initialize(stored), *body)
+            rest = (Combine(stored), *rest)
+        if stored.memory_type is MemoryType.Local:
+            body = (Allocate(context.on_chip[stored].buffer), *body)
+    return body + rest
+
+
+def _folds_a_tile(tv: TensorView) -> bool:
+    is_unrolled = all(tv.parallel_type(axis) is not Loop.Serial for axis in tv.reduced_loops)
+    sources = nx.ancestors(tv.fusion.graph, tv) if is_unrolled and tv.reduction_axes else ()
+    return any(mma_instruction(source) for source in sources)
+
+
+def _is_prologue(tv: TensorView, context: Context) -> bool:
+    is_computed = tv.memory_type is MemoryType.Local and copy_kind(tv) is None
+    return is_computed and any(map(uses_wgmma, context.placement.readers[tv]))
+
+
+def _loop(owner: TensorView, axis: IterDomain, group: list[TensorView], context: Context) -> Body:
+    kind, geometry = owner.parallel_type(axis), context.geometry
+    stop = _trip_count(owner, axis, context) if isinstance(kind, Loop | Turns) else axis.extent
+    body = _nest(group, owner.loop.index(axis) + 1, context)
+    found = lookups(owner, axis, context)
+    match kind:
+        case Loop():
+            return (For(axis.var, stop, found + body, unroll=kind is Loop.Unroll),)
+        case Turns(teams):
+            return (For(axis.var, stop, (*found, Turn(axis.index % teams, body))),)
+        case Grid():
+            bound = (Let(axis.var, geometry.cluster_number), *found, *body)
+            return when(algebra.less(geometry.cluster_number, axis.extent), bound)
+    return body
+
+
+def _trip_count(owner: TensorView, axis: IterDomain, context: Context) -> Expr:
+    """The axis's extent, less any last iterations that are overhang for the whole cluster."""
+    at = context.position(owner)
+    stop = algebra.substitute(axis.extent, {other.var: value for other, value in at.items()})
+    fills_box = owner.window is not None and axis not in owner.reducing  # whose overhang may be read
+    if owner.parallel_type(axis) is Loop.Unroll or fills_box:
+        return stop
+    outer = owner.loop[: owner.loop.index(axis)]
+    uniform = {a.var for a in outer if isinstance(owner.parallel_type(a), Loop | Grid | Turns)} | {axis.var}
+    varying = {var for loop in owner.loop for var in at[loop].vars} - uniform
+    implied: list[Expr] = []
+    for step in owner.transforms:
+        valid = step.valid(at)
+        if not isinstance(valid, Less) or not varying.isdisjoint(valid.vars):
+            continue
+        affine = algebra.linear(valid.a - valid.b, [axis.var])
+        if affine is not None and (step_size := affine[1][axis.var]).lo > 0:
+            needed = algebra.ceildiv(-affine[0], step_size)
+            is_outermost = isinstance(step, Split) and step.outer is axis and not implied
+            stop = needed if is_outermost else algebra.minimum(stop, needed)
+            implied.append(valid)
+    context.implied[owner, axis] = algebra.all_of(implied)
+    if mma_instruction(owner) is not None and axis in owner.reducing:
+        stop = _without_zero_steps(owner, axis, stop, varying, context)
+    if implied and axis in owner.reducing:
+        context.may_be_empty.add(owner)
+    return stop
+
+
+def _without_zero_steps(
+    mma: TensorView, axis: IterDomain, stop: Expr, varying: set[Var], context: Context
+) -> Expr:
+    """End an MMA's loop where an operand turns into padding for good, as after the last tap of a phase."""
+    reducing = mma.reducing
+    inner: dict[IterDomain, Expr] = {a: ZERO for a in mma.loop[mma.loop.index(axis) + 1 :] if a in reducing}
+    first, anywhere = context.position(mma, inner), context.position(mma)
+    for operand in mma.operands:
+        while isinstance(operand.definition, CopyOp):
+            operand = operand.operands[0]
+        found = source(operand, broadcast_index(operand, [anywhere[a] for a in mma.logical]))
+        for valid in algebra.conjuncts(found.valid) if found else ():
+            if valid.vars and valid.vars.isdisjoint({axis.var, *varying}):  # as in a phase without taps
+                stop = algebra.select(valid, stop, 0)
+                context.may_be_empty.add(mma)
+        found = source(operand, broadcast_index(operand, [first[a] for a in mma.logical]))
+        for valid in algebra.conjuncts(found.valid) if found else ():
+            if not isinstance(valid, Less) or not varying.isdisjoint(valid.vars):
+                continue
+            affine = algebra.linear(valid.a - valid.b, [axis.var])
+            if affine is not None and affine[1][axis.var].lo > 0:
+                stop = algebra.minimum(
+                    stop, algebra.maximum(0, algebra.ceildiv(-affine[0], affine[1][axis.var]))
+                )
+                context.may_be_empty.add(mma)
+    return stop

@@ -1,0 +1,286 @@
+"""Circular buffers as objects: what acquire, commit, wait and release mean for each way of filling a slot.
+
+Every shared tensor is in a ring, of one stage if the schedule gave it none. A ring's slot and phase live as
+long as the kernel, so one tile's iterations follow the last one's without a gap.
+"""
+
+from __future__ import annotations
+
+from tilefuse.codegen import ptx
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.placement import copy_kind, refuse, uses_wgmma
+from tilefuse.codegen.kernel_ir import Assign, Body, Buffer, Call, Comment, For, Let, Ref
+from tilefuse.codegen.rewrite import unrolled, when
+from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.schedule.parallel import Loop, MemoryType, Multicast, Pipeline, Turns
+from tilefuse.fusion.target.gpu import WARP_THREADS
+
+
+def _advance(slot: Expr, stages: int, phase: Var | None = None) -> Body:
+    wrap = [] if phase is None else [Assign(phase, algebra.xor(phase, 1))]
+    if not isinstance(slot, Var):
+        return tuple(wrap)
+    return when(algebra.equal(slot, stages - 1), [Assign(slot, ZERO), *wrap], [Assign(slot, slot + 1)])
+
+
+class Ring:
+    """Registers, whose slots are static and need no synchronization. The base of the other rings."""
+
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
+        first = pipeline.tensors[0]
+        self.pipeline, self.context, self.geometry = pipeline, context, context.geometry
+        self.stages, self.cursor = pipeline.stages, context.on_chip[first].cursor
+        self.readers = list(
+            dict.fromkeys(r for tv in pipeline.tensors for r in context.placement.readers[tv])
+        )
+        self.group = self.geometry.group(first)
+        self.has_producer = pipeline.producer is not None
+        loops = [a for a in first.loop[: first.depth] if isinstance(first.parallel_type(a), Loop | Turns)]
+        self.repeats = any(not axis.is_broadcast for axis in loops)
+        # The loop that the ring runs ahead of, if it is inlined right at one.
+        at_loop = bool(loops) and loops[-1] is first.loop[first.depth - 1]
+        self.loop = loops[-1] if at_loop and isinstance(first.parallel_type(loops[-1]), Loop) else None
+        self.in_flight = pipeline.in_flight if self.loop else 0
+
+    # How the same warps fill ahead: by how many iterations, and whether after reading the current one.
+    fills_last = False
+
+    @property
+    def lookahead(self) -> int:
+        return self.stages - 1 - self.in_flight if self.loop and not self.has_producer else 0
+
+    def setup(self) -> Body:
+        """Run by one thread, before all else."""
+        return ()
+
+    def declare(self) -> Body:
+        slots = dict.fromkeys([self.cursor.write, self.cursor.read]) if self.counts_slots else ()
+        return tuple(Let(slot, ZERO, mutable=True) for slot in slots if isinstance(slot, Var))
+
+    @property
+    def counts_slots(self) -> bool:
+        return self.pipeline.tensors[0].memory_type is MemoryType.Shared
+
+    def acquire(self) -> Body:
+        return ()
+
+    def commit(self) -> Body:
+        return _advance(self.cursor.write, self.stages) if self.counts_slots else ()
+
+    def close(self) -> Body:
+        """Ends an iteration's filling, also when there was nothing left to fill."""
+        return ()
+
+    def wait(self) -> Body:
+        return ()
+
+    def release(self, lag: int) -> Body:
+        """Frees the slot that was read `lag` iterations before the current one."""
+        return ()
+
+    def advance(self) -> Body:
+        return _advance(self.cursor.read, self.stages) if self.counts_slots else ()
+
+    def drain(self) -> Body:
+        """Run by the filling warps before they exit."""
+        return ()
+
+    @property
+    def _crosses_proxies(self) -> bool:
+        """Whether TMA or wgmma reads what threads wrote."""
+        return any(uses_wgmma(reader) or copy_kind(reader) is Copy.Tma for reader in self.readers)
+
+    @property
+    def _uses_cp_async(self) -> bool:
+        return any(copy_kind(tv) is Copy.Async for tv in self.pipeline.tensors)
+
+    def _barrier(self) -> Call:
+        return self.geometry.barrier(
+            self.group, in_producer=self.pipeline.tensors[0] in self.geometry.produced
+        )
+
+
+class ThreadRing(Ring):
+    """Filled by the threads that read it. When it runs ahead, one barrier serves as both wait and acquire."""
+
+    def acquire(self) -> Body:
+        needed = self.lookahead == 0 and self.repeats and self.stages - self.in_flight < 2
+        return (self._barrier(),) if needed else ()
+
+    def close(self) -> Body:
+        return (Call(ptx.CpAsyncCommit()),) if self._uses_cp_async else ()
+
+    def wait(self) -> Body:
+        landed = [Call(ptx.CpAsyncWait(max(0, self.lookahead - 1)))] * self._uses_cp_async
+        return (*landed, *[Call(ptx.FenceProxyAsync())] * self._crosses_proxies, self._barrier())
+
+
+class StoreRing(ThreadRing):
+    """Filled by threads and read by TMA stores, which the storing thread counts in groups."""
+
+    lookahead = 0
+
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
+        super().__init__(pipeline, context)
+        self.cursor.read = self.cursor.write
+        storing = (
+            self.geometry.is_writer(reader) for reader in self.readers if copy_kind(reader) is Copy.Tma
+        )
+        self.is_storing = algebra.any_of(storing)
+
+    def acquire(self) -> Body:
+        if not self.repeats:
+            return ()
+        return (*when(self.is_storing, [Call(ptx.TmaStoreWait(self.stages - 1))]), self._barrier())
+
+    def commit(self) -> Body:
+        return ()
+
+    def release(self, lag: int) -> Body:
+        return when(self.is_storing, [Call(ptx.TmaStoreCommit())])
+
+    def drain(self) -> Body:
+        return when(self.is_storing, [Call(ptx.TmaStoreWait(0))])
+
+
+class BarrierRing(Ring):
+    """Filled by TMA or by producer warps. Each slot has a `full` and an `empty` mbarrier."""
+
+    fills_last = True
+
+    def __init__(self, pipeline: Pipeline, context: Context) -> None:
+        super().__init__(pipeline, context)
+        by_tma = [tv for tv in pipeline.tensors if copy_kind(tv) is Copy.Tma]
+        self.bytes = sum(context.on_chip[tv].elements * tv.dtype.bytes for tv in by_tma)
+        self.threads_write = len(by_tma) < len(pipeline.tensors)
+        # A barrier alone does not keep TMA from refilling a slot while ordinary loads from it are pending.
+        readers = (reader for tv in by_tma for reader in context.placement.readers[tv])
+        self.fences_reads = self.repeats and not all(map(uses_wgmma, readers))
+        kinds = [kind for tv in by_tma for kind in tv.parallel.values()]
+        is_multicast = any(isinstance(kind, Multicast) and not kind.rank.is_broadcast for kind in kinds)
+        self.blocks = self.geometry.cluster if is_multicast else 1
+        self.full, self.empty = (
+            Buffer(name, DataType.Int, MemoryType.Shared, self.stages * self.group.count, 8)
+            for name in ("full", "empty")
+        )
+        self.fill_phase, self.phase = Var("fill_phase", 2), Var("phase", 2)
+        self.leads = algebra.equal(self.group.thread, 0)
+        alone = not self.threads_write and all(self.geometry.is_writer(tv) == self.leads for tv in by_tma)
+        self.fills = self.leads if alone else TRUE  # the threads that touch a slot before it is full
+
+    @property
+    def lookahead(self) -> int:
+        return self.stages - self.in_flight if self.loop and not self.has_producer and self.stages > 1 else 0
+
+    def _at(self, barriers: Buffer, slot: Expr) -> Ref:
+        return Ref(barriers, self.group.number * self.stages + slot)
+
+    @property
+    def filling(self) -> Ref:
+        """The barrier that counts the bytes of the slot being filled."""
+        return self._at(self.full, self.cursor.write)
+
+    def setup(self) -> Body:
+        writers = (self.bytes > 0) + self.threads_write * self.group.threads // WARP_THREADS
+        readers = self.geometry.compute.threads if self.has_producer else self.group.threads
+        arrivals = {self.full: writers, self.empty: readers // WARP_THREADS * self.blocks}
+        return unrolled(
+            "slot",
+            self.full.size,
+            lambda slot: [
+                Call(ptx.BarrierInit(), (Ref(b, slot), algebra.expr(n))) for b, n in arrivals.items()
+            ],
+        )
+
+    def declare(self) -> Body:
+        # A fresh barrier has finished a phase of parity 1, so the first lap finds every slot free.
+        return (
+            *super().declare(),
+            Let(self.fill_phase, ONE, mutable=True),
+            Let(self.phase, ZERO, mutable=True),
+        )
+
+    def _wait_until_free(self) -> Body:
+        return when(
+            self.fills, [Call(ptx.BarrierWait(), (self._at(self.empty, self.cursor.write), self.fill_phase))]
+        )
+
+    def acquire(self) -> Body:
+        expect = [Call(ptx.BarrierExpect(), (self.filling, algebra.expr(self.bytes)))] * (self.bytes > 0)
+        return self._wait_until_free() + when(self.leads, expect)
+
+    def commit(self) -> Body:
+        published: Body = ()
+        if self.threads_write:
+            lane = self.group.thread % WARP_THREADS
+            published = (
+                *[Call(ptx.CpAsyncCommit()), Call(ptx.CpAsyncWait(0))] * self._uses_cp_async,
+                *[Call(ptx.FenceProxyAsync())] * self._crosses_proxies,
+                Call(ptx.WarpSync()),
+                *when(algebra.equal(lane, 0), [Call(ptx.BarrierArrive(), (self.filling,))]),
+            )
+        return published + _advance(self.cursor.write, self.stages, self.fill_phase)
+
+    def wait(self) -> Body:
+        return (Call(ptx.BarrierWait(), (self._at(self.full, self.cursor.read), self.phase)),)
+
+    def release(self, lag: int) -> Body:
+        slot, lane = self.cursor.read, self.geometry.compute.lane
+        barrier = self._at(
+            self.empty, algebra.select(algebra.less(slot, lag), slot + self.stages - lag, slot - lag)
+        )
+        lanes_read = (
+            *[Call(ptx.FenceProxyAsync())] * self.fences_reads,
+            *[Call(ptx.WarpSync())] * (not all(map(uses_wgmma, self.readers))),
+        )
+        if self.blocks == 1:
+            return (*lanes_read, *when(algebra.equal(lane, 0), [Call(ptx.BarrierArrive(), (barrier,))]))
+        return (
+            *lanes_read,
+            *when(algebra.less(lane, self.blocks), [Call(ptx.BarrierArriveAt(), (barrier, lane))]),
+        )
+
+    def advance(self) -> Body:
+        return _advance(self.cursor.read, self.stages, self.phase)
+
+    def skip(self, count: Expr) -> Body:
+        """Pass over iterations that another team reads."""
+        slot = self.cursor.read
+        flip = Assign(self.phase, algebra.xor(self.phase, (slot + count) // self.stages % 2))
+        return (flip, Assign(slot, (slot + count) % self.stages)) if isinstance(slot, Var) else (flip,)
+
+    def drain(self) -> Body:
+        if self.blocks == 1:
+            return ()
+        lap = self._wait_until_free() + _advance(self.cursor.write, self.stages, self.fill_phase)
+        comment = Comment(
+            "Stay until the other blocks have released every slot: they arrive on this block's barriers."
+        )
+        return comment, For(Var("stage", self.stages), algebra.expr(self.stages), lap)
+
+
+def make_rings(context: Context) -> list[Ring]:
+    rings: list[Ring] = []
+    for tv in context.placement.tensors:
+        pipeline = tv.pipeline or Pipeline((tv,), 1)
+        if any(ring.pipeline is pipeline for ring in rings):
+            continue
+        readers = [reader for member in pipeline.tensors for reader in context.placement.readers[member]]
+        is_stored = any(copy_kind(reader) is Copy.Tma for reader in readers)
+        if tv.memory_type is not MemoryType.Shared:
+            if pipeline.producer is not None:
+                raise refuse(tv, "a producer Role can only fill shared memory. Call set_memory_type() on it.")
+            if tv.pipeline is not None:
+                rings.append(Ring(pipeline, context))
+        elif pipeline.producer or any(copy_kind(member) is Copy.Tma for member in pipeline.tensors):
+            if is_stored:
+                raise refuse(
+                    tv, "TMA cannot store what TMA or a producer Role loaded. Put a plain copy between them."
+                )
+            rings.append(BarrierRing(pipeline, context))
+        else:
+            rings.append(StoreRing(pipeline, context) if is_stored else ThreadRing(pipeline, context))
+    return rings

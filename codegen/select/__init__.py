@@ -1,0 +1,1 @@
+"""Instruction selection: the loads, stores and instructions that compute each tensor."""

@@ -1,0 +1,73 @@
+"""Finds the group of rows that a tile belongs to, from offsets in global memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.placement import refuse
+from tilefuse.codegen.kernel_ir import Apply, Assign, Body, For, FromIndex, Let, Literal, Pending
+from tilefuse.codegen.rewrite import attributed, guarded, when
+from tilefuse.codegen.select.values import ValueWriter, converted
+from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Var
+from tilefuse.fusion.ir.nodes import broadcast_index
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.grouped import SplitGroups
+from tilefuse.fusion.schedule.parallel import Grid
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Pending):
+    """Statements that every role runs, since its indices depend on them."""
+
+    body: Body
+
+
+def check_rows(tv: TensorView, context: Context) -> None:
+    """A product that takes its tile's group must be computed for the rows of that tile."""
+    if tv.groups is not None:
+        at = context.position(tv)
+        if tv.groups.whole not in at or not algebra.are_same([at[tv.axes[0]]], [at[tv.groups.whole]]):
+            raise refuse(tv, "its rows are not those of the tile whose group it takes. Inline it there.")
+
+
+def lookups(owner: TensorView, axis: IterDomain, context: Context) -> Body:
+    """What must start each iteration of a loop: it is the innermost one on which a grouped tile depends."""
+    for step in owner.transforms:
+        if isinstance(step, SplitGroups):
+            used = context.position(owner)[step.outer].vars
+            loops = [a for a in owner.loop if a.var in used or isinstance(owner.parallel_type(a), Grid)]
+            if axis is loops[-1]:
+                return (Lookup(attributed(_scan(owner, step, context), owner)),)
+    return ()
+
+
+def _scan(owner: TensorView, split: SplitGroups, context: Context) -> Body:
+    at, rows, groups = context.position(owner), split.whole.extent, split.offsets.extents[0]
+    tile, height = at[split.outer], split.inner.extent
+    e, offset = Var("e", groups + 1), Var("offset", rows + 1)
+    start, tiles_before = Var("start", rows + 1), Var("tiles_before")
+    found = {Var(f"found_{var.name}"): var for var in (split.group, split.first, split.end)}
+
+    writer, last = ValueWriter(owner, at, context), FromIndex(rows, DataType.Int)
+    exists, index = algebra.less(e, groups), broadcast_index(split.offsets, [e] * len(split.offsets.axes))
+    given = guarded(exists, converted(writer.element(split.offsets, index, exists), DataType.Int), last)
+    not_negative = Apply("maximum", (given, Literal(0, DataType.Int)), DataType.Int)
+    end = algebra.maximum(start, offset)
+    values = (e, start + (tile - tiles_before) * height, end)
+    step = (
+        *writer.statements,
+        Let(offset, Apply("minimum", (not_negative, last), DataType.Int)),
+        # The last group that starts at or before the tile is its own: those after it start later.
+        *when(algebra.at_most(tiles_before, tile), map(Assign, found, values)),
+        Assign(tiles_before, tiles_before + algebra.ceildiv(end - start, height)),
+        Assign(start, end),
+    )
+    return (
+        *(Let(var, ZERO, mutable=True) for var in (*found, start, tiles_before)),
+        For(e, groups + 1, step),
+        *(Let(var, value) for value, var in found.items()),
+    )

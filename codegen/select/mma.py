@@ -1,0 +1,152 @@
+"""Tensor-core instructions: matches an MmaOp's tile against their operand layouts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefuse.codegen import ptx
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.placement import mma_axes, mma_instruction, refuse
+from tilefuse.codegen.analysis.storage import SWIZZLE_ROWS, box_position
+from tilefuse.codegen.kernel_ir import Body, Call, Descriptor, Ref
+from tilefuse.codegen.select.values import Source, locate, source
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import broadcast_index
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.products import HALVES, PackedMmaOp
+from tilefuse.fusion.schedule.domain import IterDomain, Position, Split
+from tilefuse.fusion.schedule.parallel import Loop, MemoryType
+from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.layouts import Layout
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def overwrites_first(tv: TensorView, context: Context) -> bool:
+    """Whether the first wgmma can ignore the old registers, so that they need no zeros: it is sure to run."""
+    instruction = mma_instruction(tv)
+    never_empty = tv not in context.may_be_empty and all(axis.extent.lo > 0 for axis in tv.reduced_loops)
+    return instruction is not None and instruction.is_wgmma and never_empty
+
+
+def _operand(tv: TensorView, operand: TensorView, at: Position) -> Source:
+    found = source(operand, broadcast_index(operand, [at[axis] for axis in tv.logical]))
+    if found is None or found.tv.window is None or found.valid != TRUE:
+        raise refuse(
+            tv, f"tensor cores read {operand.name} from shared memory or registers. Cache and inline it."
+        )
+    return found
+
+
+def _check_overhang(tv: TensorView) -> None:
+    """Operands are zero past their edge, so only the outermost part of a reduction axis may overhang."""
+    outermost, reducing = set(tv.reduction_axes), tv.reducing
+    for step in (step for step in tv.transforms if step.inputs[0] in reducing):
+        if step.inputs[0] in outermost:
+            outermost.add(step.outputs[0])
+        elif isinstance(step, Split) and not step.is_exact:
+            raise refuse(
+                tv,
+                f"{step.inner.extent} does not divide {step.whole}, so products would count twice. "
+                "Split it by a factor that does.",
+            )
+
+
+def multiply(tv: TensorView, context: Context) -> Body:
+    instruction = mma_instruction(tv)
+    assert instruction is not None
+    _check_overhang(tv)
+    m, n, k = mma_axes(tv)
+    at = context.position(tv)
+
+    def spans(operand: TensorView, axis: IterDomain) -> bool:
+        return any(axis.var in i.vars for i in broadcast_index(operand, [at[a] for a in tv.logical]))
+
+    a, b = tv.operands if spans(tv.operands[0], m) else reversed(tv.operands)
+    if spans(a, n) or spans(b, m):
+        raise refuse(tv, f"{m} and {n} must each belong to one operand alone.")
+    instruction = replace(instruction, a=a.dtype, b=b.dtype)
+    storage = context.on_chip[tv]
+    d = Ref(storage.buffer, storage.offset(at))
+    if not instruction.is_wgmma:
+        left = _fragment(tv, a, (m, k), instruction.a_layout, context)
+        right = _fragment(tv, b, (n, k), instruction.b_layout, context)
+        if isinstance(tv.definition, PackedMmaOp):  # the same bytes in the same registers
+            instruction = replace(instruction, k=2 * instruction.k, a=HALVES[a.dtype], b=HALVES[b.dtype])
+        return (Call(ptx.MmaSync(instruction), (d, left, right)),)
+
+    in_registers = _operand(tv, a, at).tv.memory_type is MemoryType.Local
+    first: tuple[Ref | Descriptor, bool]
+    if in_registers:
+        first = _fragment(tv, a, (m, k), instruction.a_layout, context), False
+    else:
+        first = _descriptor(tv, a, (m, k), instruction, context)
+    second = _descriptor(tv, b, (n, k), instruction, context)
+    steps = algebra.add(*(at[axis] for axis in tv.reduced_loops if isinstance(tv.parallel_type(axis), Loop)))
+    accumulate = algebra.less(0, steps) if overwrites_first(tv, context) else TRUE
+    wgmma = ptx.Wgmma(instruction, first[1], second[1], in_registers)
+    return (Call(wgmma, (d, first[0], second[0], accumulate)),)
+
+
+def _fragment(
+    tv: TensorView, operand: TensorView, axes: tuple[IterDomain, IterDomain], layout: Layout, context: Context
+) -> Ref:
+    register = Var("register", layout.registers)
+    element = layout.element(context.geometry.crew(tv).thread, register % layout.registers)
+    at = context.position(tv, dict(zip(axes, element, strict=True)))
+    buffer, offset, _ = locate(_operand(tv, operand, at), tv, at, context)
+    start = offset - register % layout.registers
+    if buffer.memory is not MemoryType.Local or register in start.vars or buffer.dtype is not operand.dtype:
+        raise refuse(
+            tv, f"{buffer.name} must be in registers, and distribute()d with the instruction's layout."
+        )
+    return Ref(buffer, start)
+
+
+def _descriptor(
+    tv: TensorView,
+    operand: TensorView,
+    axes: tuple[IterDomain, IterDomain],
+    instruction: MmaInstruction,
+    context: Context,
+) -> tuple[Descriptor, bool]:
+    """The operand's descriptor, and whether it is transposed: contiguous along M or N."""
+    at = context.position(tv)
+    found = _operand(tv, operand, at)
+    storage, width = context.on_chip[found.tv], found.tv.swizzle_bytes
+    if not width or storage.buffer.dtype is not operand.dtype:
+        raise refuse(
+            tv,
+            f"wgmma reads {found.tv.name} as {operand.dtype.short} from swizzled shared memory. Keep it "
+            "there in that type, and call its swizzle(128).",
+        )
+    offset = storage.offset(box_position(found.tv, found.index, tv, at), swizzle=False)
+    row, k = axes[0].var, axes[1].var
+    size = operand.dtype.bytes
+    run = width // size
+
+    def moved(rows: int) -> Expr:
+        return algebra.substitute(offset, {row: algebra.expr(rows), k: ZERO})
+
+    base = moved(0)
+    next_box = algebra.constant(moved(run) - base) if axes[0].extent.lo > run else 0
+    transposed = offset - base != row * run + k
+    fits = not transposed or (
+        instruction.can_transpose
+        and next_box is not None
+        and offset - base == row // run * next_box + k * run + row % run
+    )
+    if not fits or base // run % SWIZZLE_ROWS != 0:
+        raise refuse(
+            tv,
+            f"wgmma cannot read {found.tv.name} as it is laid out, {list(found.tv.allocation)}. "
+            f"With a {width}-byte swizzle its allocation must end in [rows, {run} of K] or, "
+            f"for 16-bit types, [K, {run} of M or N].",
+        )
+    leading_bytes = (next_box or 0) * size if transposed else 16  # unused unless transposed
+    fields = leading_bytes >> 4 << 16 | SWIZZLE_ROWS * width >> 4 << 32 | _SWIZZLE_CODES[width] << 62
+    # What unrolled loops add is a constant in the end, so it is added to the finished descriptor.
+    unrolled = {axis.var: ZERO for axis in tv.loop if tv.parallel_type(axis) is Loop.Unroll}
+    start = algebra.substitute(base, unrolled)
+    return Descriptor(Ref(storage.buffer, start), fields, (base - start) * size), transposed

@@ -1,0 +1,57 @@
+"""The pass that turns each tensor's innermost step into instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.placement import copy_kind, refuse, tile_kind
+from tilefuse.codegen.kernel_ir import Body, Stmt
+from tilefuse.codegen.passes.interior import with_interior
+from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize, Masked
+from tilefuse.codegen.passes.rings import BarrierRing
+from tilefuse.codegen.rewrite import attributed, expand
+from tilefuse.codegen.select import elementwise, mma, tma
+from tilefuse.codegen.select.combine import across_visits, combine
+from tilefuse.codegen.select.matrix import move_matrices
+from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Tile
+
+
+def select_instructions(body: Body, context: Context) -> Body:
+    def select(stmt: Stmt) -> Iterable[Stmt]:
+        match stmt:
+            case Compute(tv):
+                return attributed(_compute(tv, context), tv)
+            case Initialize(tv):
+                return attributed(elementwise.initialize(tv, context), tv)
+            case Masked(nest):
+                return with_interior(nest)
+            case Combine(tv):
+                return attributed(combine(tv, context), tv)
+            case Exchange(tensors, rest):
+                return attributed(across_visits(tensors, rest, context), *tensors)
+        return [stmt]
+
+    return expand(body, select)
+
+
+def _compute(tv: TensorView, context: Context) -> Body:
+    kind = tile_kind(tv)
+    if kind is Tile.Bulk and tv.memory_type is MemoryType.Shared:
+        ring = next(ring for ring in context.rings if any(tv is member for member in ring.pipeline.tensors))
+        assert isinstance(ring, BarrierRing)
+        return tma.load(tv, ring.filling, context)
+    if any(isinstance(parallel, Multicast) for parallel in tv.parallel.values()):
+        raise refuse(tv, "only a TMA load can be multicast.")
+    if kind is Tile.Bulk:
+        return tma.store(tv, context)
+    if kind is Tile.Mma:
+        return mma.multiply(tv, context)
+    if kind is Tile.Matrix:
+        return move_matrices(tv, context)
+    if kind is Tile.Vectorize or copy_kind(tv) is Copy.Async:
+        return elementwise.compute_vector(tv, context)
+    step = elementwise.accumulate if tv.reduction_axes else elementwise.compute_element
+    return step(tv, context.position(tv), context)

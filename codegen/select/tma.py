@@ -1,0 +1,307 @@
+"""TMA copies: a tensor map from the global tensor's strides, and a box from the Bulk loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilefuse.codegen import ptx
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.placement import refuse, tile_axes
+from tilefuse.codegen.analysis.storage import TMA_SMEM_ALIGNMENT_BYTES, box_position
+from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, TensorMap
+from tilefuse.codegen.rewrite import when
+from tilefuse.codegen.select import im2col
+from tilefuse.codegen.select.values import source
+from tilefuse.fusion.errors import ScheduleError
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.memory import GlobalView, global_view
+from tilefuse.fusion.ir.nodes import CopyOp, Unfold, View
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain, Merge, Position, Split
+from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Ranks, Threads
+from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES, VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One axis of a tensor map."""
+
+    size: Expr
+    stride: Expr
+    index: Expr
+
+
+@dataclass(frozen=True)
+class _Cover:
+    """The stretch of one side that the Bulk loops cover."""
+
+    side: _Side
+    origin: Expr
+    extent: int
+    pitch: int  # of one step in shared memory
+
+
+@dataclass(frozen=True)
+class _Box:
+    view: GlobalView
+    sides: list[_Side]  # innermost first
+    origin: list[Expr]
+    extents: list[int]
+    exists: Expr  # false where the whole box is padding, though it may lie inside the tensor
+
+
+def _merge_contiguous(sides: list[_Side], bulk: list[Var]) -> list[_Side]:
+    """Join axes that the schedule merged: the box is a box only on their product."""
+    for inner in sides:
+        if algebra.linear(inner.index, bulk) is None:
+            for outer in sides:
+                if outer.stride == inner.stride * inner.size:
+                    joined = _Side(
+                        outer.size * inner.size, inner.stride, outer.index * inner.size + inner.index
+                    )
+                    return _merge_contiguous(
+                        [joined if s is inner else s for s in sides if s is not outer], bulk
+                    )
+    return sides
+
+
+def _cover(side: _Side, smem_strides: dict[Var, Expr]) -> _Cover | None:
+    """The Bulk loops that move along a side must count as one number, there and in shared memory."""
+    form = algebra.linear(side.index, smem_strides)
+    if form is None:
+        return None
+    origin, steps = form
+    moving = sorted((var for var in steps if steps[var] != 0), key=lambda var: steps[var].lo)
+    extent, pitch = 1, smem_strides[moving[0]].lo if moving else 0
+    for var in moving:
+        if steps[var] != extent or smem_strides[var] != pitch * extent:
+            return None
+        extent *= var.hi + 1
+    return _Cover(side, origin, extent, pitch)
+
+
+def _box(
+    view: GlobalView, index: Sequence[Expr], valid: Expr, bulk: list[IterDomain], in_smem: Expr
+) -> _Box | str:
+    """The box that the Bulk loops cover in a strided tensor, or why they cover none."""
+    if obstacle := view.tma_obstacle():
+        return obstacle
+    variables = [axis.var for axis in bulk if not axis.is_broadcast]
+    sides = [_Side(*side) for side in zip(view.shape, view.strides, index, strict=True) if side[1] != 0]
+    sides = _merge_contiguous(sides, variables)
+    clipped = algebra.conjuncts(algebra.all_of(algebra.within(side.index, side.size) for side in sides))
+    exists = algebra.all_of(part for part in algebra.conjuncts(valid) if part not in clipped)
+    if not exists.vars.isdisjoint(variables):
+        return "its tile overhangs somewhere other than at the tensor's edge"
+
+    placed = algebra.linear(in_smem, variables)
+    covered = [cover for side in sides if placed and (cover := _cover(side, placed[1])) is not None]
+    if len(covered) < len(sides):
+        return "the Bulk loops do not cover a box"
+    # The box lies densely in shared memory, with its sides in the map's order.
+    covered.sort(key=lambda cover: (cover.side.stride != 1, cover.extent == 1, cover.pitch))
+    dense = 1
+    for cover in covered:
+        if cover.extent > 1 and cover.pitch != dense:
+            return (
+                "its box must lie in shared memory without gaps, contiguous along the same axis as the tensor"
+            )
+        dense *= cover.extent
+    if dense != algebra.multiply(*(axis.extent for axis in bulk)):
+        return "a Bulk loop does not move in the tensor"
+    return _Box(
+        view, [c.side for c in covered], [c.origin for c in covered], [c.extent for c in covered], exists
+    )
+
+
+def _views(
+    tv: TensorView, index: tuple[Expr, ...], valid: Expr
+) -> Iterator[tuple[TensorView, tuple[Expr, ...], Expr]]:
+    """The tensor and, in turn, each one that it is a view of, with the element and whether it is read."""
+    while True:
+        yield tv, index, valid
+        match tv.definition:
+            case Unfold():
+                return
+            case View() as op if tv.window is None and op.fill == 0:
+                index, valid = op.index(index), algebra.all_of([valid, op.valid_at(index)])
+            case CopyOp() if tv.window is None and tv.memory is None:
+                pass
+            case _:
+                return
+        tv = tv.operands[0]
+
+
+def _tiled_map(box: _Box, swizzle: int, context: Context) -> TensorMap:
+    buffer = context.globals[box.view.base]
+    shape, strides = tuple(side.size for side in box.sides), tuple(side.stride for side in box.sides)
+    return TensorMap(
+        f"{buffer.name}_map", buffer, box.view.offset, shape, strides, tuple(box.extents), swizzle
+    )
+
+
+def _parameter(tv: TensorView, wanted: TensorMap, column: Expr, start: Ref, context: Context) -> TensorMap:
+    """The kernel's parameter for a map, once it is clear that TMA can copy the box at `column` with it."""
+    size, row_bytes = wanted.buffer.dtype.bytes, wanted.box[0] * wanted.buffer.dtype.bytes
+    if max(wanted.box) > TMA_MAX_BOX_SIDE:
+        raise refuse(tv, f"a side of its box {list(wanted.box)} is over TMA's {TMA_MAX_BOX_SIDE}. Split it.")
+    if row_bytes % VECTOR_BYTES or wanted.swizzle_bytes not in (0, row_bytes):
+        needed = wanted.swizzle_bytes or "a multiple of 16"
+        raise refuse(tv, f"its box has rows of {row_bytes} bytes. Make them {needed}.")
+    if start.index.divisor * size % TMA_SMEM_ALIGNMENT_BYTES or start.buffer.dtype is not wanted.buffer.dtype:
+        raise refuse(
+            tv, f"each box must start at a multiple of {TMA_SMEM_ALIGNMENT_BYTES} bytes in shared memory."
+        )
+    if column.divisor * size % VECTOR_BYTES:
+        raise refuse(
+            tv, f"each box must start at a multiple of {VECTOR_BYTES} bytes along the contiguous axis."
+        )
+    if wanted not in context.tensor_maps:
+        context.tensor_maps.append(wanted)
+    return context.tensor_maps[context.tensor_maps.index(wanted)]
+
+
+def check_tensor_maps(kernel: Kernel, sizes: Mapping[Var, int]) -> None:
+    """Raises `ScheduleError` if, at these sizes, a tensor is beyond the limits of its map."""
+    for tensor_map in (parameter for parameter in kernel.parameters if isinstance(parameter, TensorMap)):
+        buffer = tensor_map.buffer
+        extent = max(algebra.evaluate(e, sizes) for e in tensor_map.shape)
+        stride = max(algebra.evaluate(e, sizes) for e in tensor_map.strides) * buffer.dtype.bytes
+        if extent > TMA_MAX_EXTENT:
+            cause = f"it has an axis of {extent} elements, and 32-bit coordinates allow {TMA_MAX_EXTENT}"
+        elif stride > TMA_MAX_STRIDE_BYTES:
+            cause = f"it has a stride of {stride} bytes, and a tensor map allows {TMA_MAX_STRIDE_BYTES}"
+        else:
+            continue
+        raise ScheduleError(
+            f"TMA cannot address {buffer.name}: {cause}. Use Copy.Async or Copy.Plain in place of Copy.Tma."
+        )
+
+
+def _corner(tv: TensorView, e: Expr) -> Expr:
+    return algebra.substitute(e, {axis.var: ZERO for axis in tile_axes(tv)})
+
+
+def multicast_mask(tv: TensorView, at: Position, context: Context) -> Expr | None:
+    """The blocks that receive this block's share."""
+    assert tv.window is not None
+    pattern, first = 1, context.geometry.rank
+    for kind in tv.parallel.values():
+        if isinstance(kind, Multicast) and not kind.rank.is_broadcast:
+            if any(kind.rank.var in i.vars for i in tv.window.index):
+                raise refuse(
+                    tv, f"it cannot be multicast along {kind.rank}, since each block there needs another box."
+                )
+            ranks = tv.parallel_type(kind.rank)
+            assert isinstance(ranks, Ranks)
+            pattern = sum(pattern << ranks.stride * i for i in range(kind.rank.extent.lo))
+            first -= at[kind.rank] * ranks.stride
+    return None if pattern == 1 else algebra.shift_left(pattern, algebra.maximum(0, first))
+
+
+def _request(
+    tv: TensorView, at: Position, in_smem: Expr, context: Context
+) -> tuple[ptx.TmaLoad, TensorMap, list[Expr]]:
+    reasons = []
+    for origin, index, valid in _views(
+        tv.operands[0], tuple(at[axis] for axis in tv.axes), context.is_valid(tv, at)
+    ):
+        if isinstance(origin.definition, Unfold):
+            return im2col.request(tv, origin, index, valid, in_smem, context)
+        if (view := global_view(origin)) is not None:
+            box = _box(view, index, valid, tile_axes(tv), in_smem)
+            if isinstance(box, _Box):
+                *inner, last = box.origin  # past the end of the outermost axis, a box reads as zeros
+                past_the_end = algebra.ceildiv(box.sides[-1].size, VECTOR_BYTES) * VECTOR_BYTES
+                origin_of_box = [*inner, algebra.select(box.exists, last, past_the_end)]
+                return ptx.TmaLoad(len(box.sides)), _tiled_map(box, tv.swizzle_bytes, context), origin_of_box
+            reasons.append(box)
+    raise refuse(
+        tv,
+        f"TMA cannot load it: {reasons[0] if reasons else 'it is not an input, or a strided view of one'}.",
+    )
+
+
+def _check_overhang(tv: TensorView) -> None:
+    """A barrier expects each box once, so no copy can be skipped and the copies must tile the buffer."""
+    assert tv.window is not None
+    inside = set(tv.window.box)
+    for step in tv.transforms:
+        if inside.issuperset(step.inputs):
+            inside.update(step.outputs)
+            if isinstance(step, Split) and not step.is_exact:
+                raise refuse(
+                    tv,
+                    f"{step.outer.extent} parts of {step.inner.extent} overhang {step.whole}, and TMA would "
+                    "write past the tile. Split it by a factor that divides it.",
+                )
+
+
+def _check_sharers(tv: TensorView, context: Context) -> None:
+    """A barrier expects one copy of the buffer, so all the threads that wait on it must want the same one."""
+    threads = context.geometry.group(tv).threads
+    for axis in context.on_chip[tv].copies:
+        kind = tv.parallel_type(axis)
+        if isinstance(kind, Threads) and kind.stride < threads and not axis.is_broadcast:
+            raise refuse(
+                tv,
+                f"each position of {axis} would load its own box, but {threads} threads share one barrier. "
+                "Inline it outside that loop.",
+            )
+
+
+def load(tv: TensorView, barrier: Ref, context: Context) -> Body:
+    at, storage = context.position(tv), context.on_chip[tv]
+    in_smem = storage.offset(at, writing=True, swizzle=False)
+    instruction, wanted, coordinates = _request(tv, at, in_smem, context)
+    _check_overhang(tv)
+    _check_sharers(tv, context)
+    start, mask = Ref(storage.buffer, _corner(tv, in_smem)), multicast_mask(tv, at, context)
+    args: tuple[Argument, ...] = (
+        start,
+        _parameter(tv, wanted, coordinates[0], start, context),
+        barrier,
+        *coordinates,
+    )
+    call = (
+        Call(instruction, args) if mask is None else Call(replace(instruction, multicast=True), (*args, mask))
+    )
+    return when(context.geometry.is_writer(tv), [call])
+
+
+def _merged_view(tv: TensorView, view: GlobalView, at: Position) -> tuple[GlobalView, list[Expr]]:
+    """An output with the contiguous axes that its schedule merged as one, and the position in that."""
+    strides = dict(zip(tv.axes, view.strides, strict=True))
+    for step in tv.transforms:
+        if isinstance(step, Merge) and step.group == 1 and step.outer in strides and step.inner in strides:
+            stride = strides[step.outer if step.inner.is_broadcast else step.inner]
+            if step.outer.is_broadcast or strides[step.outer] == stride * step.inner.extent:
+                del strides[step.outer], strides[step.inner]
+                strides[step.whole] = stride
+    merged = replace(view, shape=tuple(axis.extent for axis in strides), strides=tuple(strides.values()))
+    return merged, [at[axis] for axis in strides]
+
+
+def store(tv: TensorView, context: Context) -> Body:
+    at = context.position(tv)
+    index = tuple(at[axis] for axis in tv.axes)
+    found, view = source(tv.operands[0], index), global_view(tv)
+    if found is None or view is None or found.tv.memory_type is not MemoryType.Shared or found.valid != TRUE:
+        raise refuse(tv, "TMA copies from an input to shared memory, or from shared memory to an output.")
+    storage = context.on_chip[found.tv]
+    in_smem = storage.offset(box_position(found.tv, found.index, tv, at), swizzle=False)
+    valid = context.is_valid(tv, at)
+    box = _box(*_merged_view(tv, view, at), valid, tile_axes(tv), in_smem)
+    if isinstance(box, _Box) and box.sides[0].size.divisor * tv.dtype.bytes % VECTOR_BYTES:
+        box = f"it would write past the end of each row, up to a multiple of {VECTOR_BYTES} bytes"
+    if isinstance(box, str):
+        raise refuse(tv, f"TMA cannot store it: {box}.")
+    start, wanted = (
+        Ref(storage.buffer, _corner(tv, in_smem)),
+        _tiled_map(box, found.tv.swizzle_bytes, context),
+    )
+    args: tuple[Argument, ...] = (_parameter(tv, wanted, box.origin[0], start, context), start, *box.origin)
+    stores = algebra.all_of([context.geometry.is_writer(tv), box.exists])
+    return when(stores, [Call(ptx.TmaStore(len(box.sides)), args)])

@@ -1,0 +1,291 @@
+"""Computes one element of a tensor, and with it the elements of every tensor that has no loops of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilefuse.codegen import ptx
+from tilefuse.codegen.analysis.context import Context
+from tilefuse.codegen.analysis.storage import box_position
+from tilefuse.codegen.kernel_ir import (
+    Apply,
+    Buffer,
+    Call,
+    FromIndex,
+    Guarded,
+    Let,
+    Literal,
+    Load,
+    Stmt,
+    Temp,
+    Value,
+)
+from tilefuse.codegen.rewrite import guarded, when
+from tilefuse.fusion.dtypes import DataType, Kind
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import FALSE, TRUE, Expr, Var
+from tilefuse.fusion.ir.nodes import (
+    Assertion,
+    Constant,
+    CopyOp,
+    Gather,
+    Iota,
+    Number,
+    Pointwise,
+    View,
+    ancestors,
+    broadcast_index,
+)
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import Position
+from tilefuse.fusion.schedule.parallel import MemoryType
+
+Element: TypeAlias = "tuple[Expr, ...]"
+# Asks for operands by yielding them, so that a long chain of ops needs no deep recursion.
+Recipe: TypeAlias = "Generator[tuple[TensorView, Element, Expr], Value, Value]"
+
+
+def converted(value: Value, dtype: DataType) -> Value:
+    """The value in another type. Narrow floats convert by way of float32."""
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Literal) and value.value == 0 and str(value.value)[0] != "-":
+        return Literal(0, dtype)
+    if isinstance(value, Apply) and value.function == f"scaled_nibble_{value.dtype.short}":
+        return converted(Apply(f"{value.function}_as_f32", value.args, DataType.Float), dtype)
+    for narrow in (value.dtype, dtype):
+        if narrow is not narrow.compute and DataType.Float not in (value.dtype, dtype):
+            value = Apply("cast", (value,), DataType.Float)
+    return Apply("cast", (value,), dtype)
+
+
+def widened(value: Value) -> Value:
+    return converted(value, value.dtype.compute)
+
+
+def literal(number: Number, dtype: DataType) -> Value:
+    return converted(Literal(number, dtype.compute), dtype)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An element that is simply read from somewhere, or is zero where `valid` is false."""
+
+    tv: TensorView
+    index: Element
+    valid: Expr
+
+
+def source(tv: TensorView, index: Sequence[Expr]) -> Source | None:
+    """Look through unscheduled views and copies for the input or inlined tensor that holds an element."""
+    index, valid = tuple(index), algebra.expr(TRUE)
+    while tv.window is None and tv.memory is None:
+        match tv.definition:
+            case View() as view if view.valid is None or view.fill == 0:
+                index, valid = view.index(index), algebra.all_of([valid, view.valid_at(index)])
+            case CopyOp():
+                pass
+            case _:
+                return None
+        tv = tv.operands[0]
+    return Source(tv, index, valid)
+
+
+def locate(found: Source, reader: TensorView, at: Position, context: Context) -> tuple[Buffer, Expr, Expr]:
+    """The buffer and offset of an element, and whether that offset lies in an inlined tensor's box."""
+    tv = found.tv
+    if tv.memory is not None:
+        return context.globals[tv], algebra.dot(found.index, tv.memory.strides), TRUE
+    storage = context.on_chip[tv]
+    inside = box_position(tv, found.index, reader, at)
+    in_box = algebra.all_of(algebra.less(inside[axis], axis.extent) for axis in storage.window.box)
+    return storage.buffer, storage.read_offset(inside, reader), in_box
+
+
+class ValueWriter:
+    """Writes the statements for one position of `target`.
+
+    A value has its tensor's compute type, or the tensor's own dtype if it is exact in that. Where `guard` is
+    false nothing is read from global memory, and the value means nothing.
+    """
+
+    def __init__(self, target: TensorView, at: Position, context: Context) -> None:
+        self.target, self.at, self.context = target, at, context
+        self.statements: list[Stmt] = []
+        self._known: dict[tuple[int, Element, Expr], Value] = {}
+        self._bound: dict[Value, Value] = {}
+
+    def definition(self, guard: Expr) -> Value:
+        """The target's own element."""
+        return self._run(
+            self._define(self.target, tuple(self.at[axis] for axis in self.target.logical), guard)
+        )
+
+    def operand(self, tv: TensorView, guard: Expr) -> Value:
+        """The element of an operand of a reduction."""
+        index = broadcast_index(tv, [self.at[axis] for axis in self.target.logical])
+        return self.element(tv, index, guard)
+
+    def element(self, tv: TensorView, index: Element, guard: Expr) -> Value:
+        return self._run(self._read(tv, index, guard))
+
+    def scaled_nibble(self, value: Value, dtype: DataType, valid: Expr = TRUE) -> Value | None:
+        """The value rounded to a 16-bit float, if it is a 4-bit integer times such a float.
+
+        That product is exact in float32, so 16-bit arithmetic gives the same bits, for a whole byte at once.
+        It is zero where it is not `valid`.
+        """
+        match self._bound.get(value) if isinstance(value, Temp) and dtype.bits == 16 else None:
+            case Apply("mul", (Apply("nibble_to_f32", parts), Apply("cast", (scale,)))) | Apply(
+                "mul", (Apply("cast", (scale,)), Apply("nibble_to_f32", parts))
+            ) if scale.dtype is dtype and dtype.kind is Kind.Float and _is_0_or_4(parts[1]):
+                return Apply(
+                    f"scaled_nibble_{dtype.short}", (*parts, guarded(valid, scale, Literal(0, dtype))), dtype
+                )
+        return None
+
+    def _run(self, recipe: Recipe) -> Value:
+        stack: list[tuple[Recipe, tuple[int, Element, Expr] | None]] = [(recipe, None)]
+        answer: Value | None = None
+        while stack:
+            recipe, key = stack[-1]
+            try:
+                tv, index, guard = next(recipe) if answer is None else recipe.send(answer)
+            except StopIteration as done:
+                answer = done.value
+                if stack.pop() and key is not None:
+                    self._known[key] = done.value
+            else:
+                answer = self._known.get((id(tv), index, guard))
+                if answer is None:
+                    stack.append((self._read(tv, index, guard), (id(tv), index, guard)))
+        assert answer is not None
+        return answer
+
+    def _bind(self, tv: TensorView, value: Value, suffix: str = "") -> Temp:
+        temp = Temp(tv.name + suffix, value.dtype)
+        self.statements.append(Let(temp, value, origin=(tv,)))
+        self._bound[temp] = value
+        return temp
+
+    def _read(self, tv: TensorView, index: Element, guard: Expr) -> Recipe:
+        if tv in self.context.scalars:
+            return self.context.scalars[tv]
+        if guard == FALSE:
+            return Literal(0, tv.dtype.compute)
+        if tv.window is None and tv.memory is None:
+            return (yield from self._define(tv, index, guard))
+        buffer, offset, in_box = locate(Source(tv, index, TRUE), self.target, self.at, self.context)
+        is_global = buffer.memory is MemoryType.Global
+        value = guarded(guard if is_global else in_box, Load(buffer, offset), Literal(0, buffer.dtype))
+        return self._bind(tv, value, "_value") if is_global or isinstance(value, Guarded) else value
+
+    def _define(self, tv: TensorView, index: Element, guard: Expr) -> Recipe:
+        compute = tv.dtype.compute
+        match tv.definition:
+            case Constant(number):
+                return Literal(number, compute)
+            case Iota(position):
+                return FromIndex(position(index)[0], compute)
+            case CopyOp(_, (operand,)):
+                return (yield operand, index, guard)
+            case View(_, (operand,)) as view:
+                valid = view.valid_at(index)
+                inner = yield operand, view.index(index), algebra.all_of([guard, valid])
+                if valid == TRUE or (view.fill == 0 and _is_load(operand)):
+                    return inner
+                return self._bind(tv, guarded(valid, widened(inner), Literal(view.fill, compute)))
+            case Gather():
+                return (yield from self._gather(tv, tv.definition, index, guard))
+            case Pointwise("cast" | "convert", (operand,)) if _is_exact_in(operand.dtype, tv.dtype):
+                if (parts := _nibble_of(operand)) is None:
+                    return converted((yield operand, broadcast_index(operand, index), guard), compute)
+                byte = yield parts[0], broadcast_index(parts[0], index), guard
+                lift = yield parts[1], broadcast_index(parts[1], index), guard
+                return Apply("nibble_to_f32", (byte, lift), compute)
+            case Pointwise(function, operands):
+                args = []
+                for operand in operands:
+                    args.append((yield operand, broadcast_index(operand, index), guard))
+                if isinstance(function, Assertion):
+                    self.statements += when(guard, [Call(ptx.Assert(function), (args[1],), origin=(tv,))])
+                    return args[0]
+                if function == "cast":
+                    return converted(args[0], tv.dtype)
+                if function == "convert":
+                    return args[0] if args[0].dtype is tv.dtype else converted(args[0], compute)
+                args = [widened(arg) for arg in args]
+                if compute.kind is Kind.Float and _may_cancel_a_product(function, operands):
+                    right = args[1] if function == "sub" else Apply("neg", (args[1],), compute)
+                    return self._bind(tv, Apply("unfused_sub", (args[0], right), compute))
+                return self._bind(tv, Apply(function, tuple(args), compute))
+        raise AssertionError(f"{tv.name} has no elementwise definition")
+
+    def _gather(self, tv: TensorView, op: Gather, index: Element, guard: Expr) -> Recipe:
+        table, indices = op.operands
+        size = table.extents[op.dim]
+        assert indices.dtype.kind is Kind.Integer
+        wanted = converted((yield indices, broadcast_index(indices, index), guard), DataType.Int)
+        # The range is tested in 64 bits, before the index is narrowed to the kernel's width.
+        fits = Apply("lt", (wanted, FromIndex(size, DataType.Int)), DataType.Bool)
+        lowest = Literal(-1, DataType.Int)
+        row = Var(f"{tv.name}_index", size, lo=-1)
+        safe = Apply("where", (fits, Apply("maximum", (wanted, lowest), DataType.Int), lowest), DataType.Int)
+        self.statements.append(Let(row, safe))
+        valid = algebra.at_most(0, row)
+        where = broadcast_index(table, [*index[: op.dim], row, *index[op.dim + 1 :]])
+        inner = yield table, where, algebra.all_of([guard, valid])
+        return inner if _is_load(table) else self._bind(tv, guarded(valid, inner, Literal(0, inner.dtype)))
+
+
+def _is_exact_in(source: DataType, target: DataType) -> bool:
+    """Whether bytes become floats that need no rounding."""
+    return (
+        source in (DataType.Int8, DataType.UInt8) and target.compute is DataType.Float and target.bits >= 16
+    )
+
+
+def _may_cancel_a_product(function: str, terms: Sequence[TensorView]) -> bool:
+    """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
+    if function not in ("add", "sub") or any(isinstance(tv.definition, Constant) for tv in terms):
+        return False
+    sources = [op for tv in ancestors(terms, _passed_through) if isinstance(op := tv.definition, Pointwise)]
+    subtracts = function == "sub" or any(map(_negates, sources))
+    return subtracts and any(op.function == "mul" for op in sources)
+
+
+def _negates(op: Pointwise) -> bool:
+    numbers = (tv.definition.value for tv in op.operands if isinstance(tv.definition, Constant))
+    return op.function == "neg" or (op.function == "mul" and -1 in numbers)
+
+
+def _passed_through(tv: TensorView) -> Sequence[TensorView]:
+    match tv.definition:
+        case View() | CopyOp() | Pointwise("cast" | "convert" | "neg" | "abs" | "where"):
+            return tv.operands
+    return ()
+
+
+def _is_0_or_4(lift: Value) -> bool:
+    match lift:
+        case FromIndex(number):
+            return number.lo >= 0 and number.hi <= 4 and number.divisor % 4 == 0
+    return False
+
+
+def _nibble_of(tv: TensorView) -> tuple[TensorView, ...] | None:
+    """If the tensor is `byte << lift >> 4`: those two."""
+    match tv.definition:
+        case Pointwise("shift_right", (lifted, count)) if tv.window is None and lifted.window is None:
+            is_four = isinstance(count.definition, Constant) and count.definition.value == 4
+            if is_four and isinstance(op := lifted.definition, Pointwise) and op.function == "shift_left":
+                return op.operands if all(x.dtype is tv.dtype for x in op.operands) else None
+    return None
+
+
+def _is_load(tv: TensorView) -> bool:
+    """Whether the tensor's value is a load from an input, and so zero wherever its guard is false."""
+    found = source(tv, [axis.index for axis in tv.axes])
+    return found is not None and found.tv.memory is not None

@@ -1,0 +1,225 @@
+"""Python's operators and PyTorch's methods on a TensorView. Each calls the op of the same meaning."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.instance_checks import shown_class
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.graph import Fusion
+    from tilefuse.fusion.ir.tensor import TensorView
+    from tilefuse.fusion.ops.symbolic import Size
+    from tilefuse.fusion.schedule.domain import IterDomain
+
+SPLIT_ADVICE = "the method split schedules a loop. To cut a tensor into pieces, use ops.split or chunk."
+
+
+def _op(name: str) -> Callable[..., Any]:
+    from tilefuse.fusion.ops.context import OPS  # late, because ops are built on TensorView
+
+    return OPS[name]
+
+
+def _method(name: str) -> Callable[..., TensorView]:
+    return lambda self, *args, **kwargs: _op(name)(self, *args, **kwargs)
+
+
+def _operator(name: str) -> tuple[Callable[..., TensorView], Callable[..., TensorView]]:
+    """An operator and its reflection."""
+    return _method(name), lambda self, other: _op(name)(other, self)
+
+
+def _augmented(name: str, sign: str) -> Callable[..., TensorView]:
+    def method(self: TensorView, other: Any) -> TensorView:
+        from tilefuse.fusion.ops.in_place import update
+
+        return update(self, name, sign, other)
+
+    return method
+
+
+def _variadic(name: str) -> Callable[..., TensorView]:
+    """A method that takes a sequence, or its entries one by one."""
+
+    def method(self: Operators, *entries: Any) -> TensorView:
+        is_packed = len(entries) == 1 and isinstance(entries[0], tuple | list)
+        result: TensorView = _op(name)(self, entries[0] if is_packed else entries)
+        return result
+
+    return method
+
+
+def _cast(dtype: DataType) -> Callable[..., TensorView]:
+    return lambda self: _op("cast")(self, dtype)
+
+
+def is_being_defined(fusion: Fusion) -> bool:
+    from tilefuse.fusion.ops.context import current_fusion
+
+    return current_fusion() is fusion
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    """Compares elements while the fusion is being defined, and identity afterwards, as networkx expects."""
+
+    def method(self: Operators, other: object) -> Any:
+        if not is_being_defined(self.fusion) or other is None or isinstance(other, str):
+            return NotImplemented
+        return _op(name)(self, other)
+
+    return method
+
+
+class Operators:
+    """The part of TensorView that defines mathematics."""
+
+    fusion: Fusion
+    axes: tuple[IterDomain, ...]
+    dtype: DataType
+    from_scalars = False  # computed from Python numbers alone, and so promoted as one
+
+    __array_ufunc__ = None  # makes `array + tensor` call `__radd__`, which explains the mistake
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return shown_class(self, sys._getframe(1))
+
+    @property
+    def ndim(self) -> builtins.int:
+        return len(self.axes)
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(_op("size")(self, d) for d in range(self.ndim))
+
+    @property
+    def T(self) -> TensorView:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> TensorView:
+        return self.transpose(-2, -1)
+
+    @property
+    def mH(self) -> TensorView:
+        return self.mT.conj()
+
+    @property
+    def real(self) -> TensorView:
+        return _method("real")(self)
+
+    @property
+    def imag(self) -> TensorView:
+        return _method("imag")(self)
+
+    def dim(self) -> builtins.int:
+        return self.ndim
+
+    def size(self, dim: builtins.int | None = None) -> Any:
+        return self.shape if dim is None else _op("size")(self, dim)
+
+    def numel(self) -> Size:
+        count: Size = _op("numel")(self)
+        return count
+
+    def t(self) -> TensorView:
+        return self.T
+
+    def contiguous(self) -> TensorView:
+        """The same tensor: inside a fusion, the scheduler chooses the layout."""
+        return self.permute(*range(self.ndim))
+
+    def type_as(self, other: TensorView) -> TensorView:
+        return self.to(other.dtype)
+
+    def expand_as(self, other: TensorView) -> TensorView:
+        return self.expand(other.shape)
+
+    def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[TensorView, ...]:
+        return tuple(_op("chunk")(self, chunks, dim))
+
+    def unbind(self, dim: builtins.int = 0) -> tuple[TensorView, ...]:
+        return tuple(_op("unbind")(self, dim))
+
+    def __iter__(self) -> Iterator[TensorView]:
+        return iter(self.unbind())
+
+    def __bool__(self) -> builtins.bool:
+        raise DefinitionError(
+            f"{self!r} has no value while the fusion is being defined, so Python cannot branch on it. "
+            "Use ops.where to choose, and & | ~ to combine conditions."
+        )
+
+    def __float__(self) -> builtins.float:
+        raise DefinitionError(
+            f"{self!r} has no value while the fusion is being defined, so it cannot become a Python number. "
+            "Use an op, such as ops.sqrt in place of math.sqrt."
+        )
+
+    def __getitem__(self, key: Any) -> TensorView:
+        """A list picks rows, and a tuple has one entry for each axis. Ops do not tell the two apart."""
+        picked: TensorView = _op("getitem")(self, (key,) if isinstance(key, list) else key)
+        return picked
+
+    def __setitem__(self, key: object, value: object) -> None:
+        raise DefinitionError(
+            "a tensor of a fusion cannot be assigned to. Build a new one with ops.where or ops.cat."
+        )
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("remainder")
+    __pow__, __rpow__ = _operator("pow")
+    __matmul__, __rmatmul__ = _operator("matmul")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift")
+    __iadd__, __isub__, __imul__ = _augmented("add", "+="), _augmented("sub", "-="), _augmented("mul", "*=")
+    __itruediv__, __ifloordiv__ = _augmented("div", "/="), _augmented("floor_divide", "//=")
+    __imod__, __ipow__ = _augmented("remainder", "%="), _augmented("pow", "**=")
+    __iand__, __ior__ = _augmented("bitwise_and", "&="), _augmented("bitwise_or", "|=")
+    __ixor__ = _augmented("bitwise_xor", "^=")
+    __ilshift__, __irshift__ = (
+        _augmented("bitwise_left_shift", "<<="),
+        _augmented("bitwise_right_shift", ">>="),
+    )
+    __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "bitwise_not"))
+    __lt__, __le__, __gt__, __ge__ = map(_method, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _equality("eq"), _equality("ne")
+    __hash__ = object.__hash__
+
+    to, detach = map(_method, ("cast", "detach"))
+    half, bfloat16, float, double = map(
+        _cast, (DataType.Half, DataType.BFloat16, DataType.Float, DataType.Double)
+    )
+    bool, int, long = map(_cast, (DataType.Bool, DataType.Int32, DataType.Int))
+
+    reshape, view, permute, expand, flip = map(_variadic, ("reshape", "reshape", "permute", "expand", "flip"))
+    transpose, squeeze, unsqueeze = map(_method, ("transpose", "squeeze", "unsqueeze"))
+    flatten, unflatten, narrow, select = map(_method, ("flatten", "unflatten", "narrow", "select"))
+    gather, index_select, tril, triu = map(_method, ("gather", "index_select", "tril", "triu"))
+
+    add, sub, mul, div, pow, matmul = map(_method, ("add", "sub", "mul", "div", "pow", "matmul"))
+    neg, abs, square, reciprocal, sqrt, rsqrt = map(
+        _method, ("neg", "abs", "square", "reciprocal", "sqrt", "rsqrt")
+    )
+    exp, log, sin, cos, erf = map(_method, ("exp", "log", "sin", "cos", "erf"))
+    tanh, sigmoid, relu, floor, ceil, round = map(
+        _method, ("tanh", "sigmoid", "relu", "floor", "ceil", "round")
+    )
+    clamp, masked_fill, isnan, conj = map(_method, ("clamp", "masked_fill", "isnan", "conj"))
+
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    amax, amin, argmax, argmin, any, all = map(_method, ("amax", "amin", "argmax", "argmin", "any", "all"))
+    logsumexp, softmax, log_softmax = map(_method, ("logsumexp", "softmax", "log_softmax"))

@@ -1,0 +1,87 @@
+"""Prints a fusion, with whatever schedule it has."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from tilefuse.fusion.ir.nodes import Constant, CopyOp, Gather, Iota, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.schedule.domain import Alias
+from tilefuse.fusion.schedule.parallel import Loop, MemoryType
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.graph import Fusion
+    from tilefuse.fusion.ir.tensor import TensorView
+
+Names: TypeAlias = "dict[TensorView, str]"
+
+
+def _listed(items: object) -> str:
+    return str(items).replace("'", "")
+
+
+def _names(tensors: Sequence[TensorView]) -> Names:
+    """What a scheduler derives from a tensor takes its name, so the second `x` is printed as `x.2`."""
+    names, counts = {}, Counter[str]()
+    for tv in tensors:
+        counts[tv.name] += 1
+        names[tv] = tv.name + f".{counts[tv.name]}" * (counts[tv.name] > 1)
+    return names
+
+
+def definition(tv: TensorView, names: Names | None = None) -> str:
+    operands = ", ".join(names[operand] if names else operand.name for operand in tv.operands)
+    reduced = [d for d, axis in enumerate(tv.logical) if axis.is_reduction]
+    match tv.definition:
+        case Constant(value):
+            return repr(value)
+        case Iota(position):
+            return f"iota({position.results[0]})"
+        case Pointwise(function):
+            return f"{function}({operands})"
+        case View(kind, _, index, valid, fill):
+            otherwise = "" if valid is None else f" if {valid.results[0]} else {fill}"
+            return f"{kind}({operands}{list(index.results)}{otherwise})"
+        case Gather(_, dim):
+            return f"gather({operands}, dim={dim})"
+        case Reduction(function):
+            return f"reduce_{function}({operands}, axes={reduced})"
+        case MmaOp():
+            return f"mma({operands}, axes={reduced})"
+        case CopyOp(how):
+            return f"{how.value}({operands})"
+    return "input" if tv.memory is not None else "scalar input"
+
+
+def _schedule(tv: TensorView, names: Names) -> list[str]:
+    lines = []
+    if tv.host is not None:
+        place = f"at {tv.loop[tv.depth - 1].name} of" if tv.depth else "before the loops of"
+        lines.append(f"inlined {place} {names[tv.host]}")
+    lines += [str(step) for step in tv.transforms if not isinstance(step, Alias)]
+    if tv.own_loops and (lines or tv.parallel):
+        kinds = ((axis, tv.parallel_type(axis)) for axis in tv.own_loops)
+        lines.append(
+            "loop " + _listed([f"{a}" if kind is Loop.Serial else f"{a}:{kind}" for a, kind in kinds])
+        )
+    if tv.memory is not None:
+        lines.append(f"strides {list(tv.memory.strides)}")
+    elif tv.memory_type is MemoryType.Shared:
+        swizzle = f", {tv.swizzle_bytes}-byte swizzle" * bool(tv.swizzle_bytes)
+        lines.append(f"shared {list(tv.allocation)}{swizzle}")
+    return lines
+
+
+def describe(fusion: Fusion) -> str:
+    lines, names = [], _names(fusion.tensors)
+    for tv, name in names.items():
+        is_output = tv.memory is not None and tv.definition is not None
+        lines.append(f"{'output ' * is_output}{tv.typed(name)} = {definition(tv, names)}")
+        lines += [f"    {line}" for line in _schedule(tv, names)]
+    for pipeline in fusion.pipelines:
+        members = _listed([names[tv] for tv in pipeline.tensors])
+        producer = f", producer={pipeline.producer}" * (pipeline.producer is not None)
+        in_flight = f", in_flight={pipeline.in_flight}" * (pipeline.in_flight > 0)
+        lines.append(f"circular_buffer({members}, stages={pipeline.stages}{producer}{in_flight})")
+    return "\n".join(lines)

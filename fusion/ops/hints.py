@@ -1,0 +1,69 @@
+"""Turns the errors that Python raises for habits from NumPy and PyTorch into ones that say what to write."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilefuse.fusion import ops
+from tilefuse.fusion.errors import DefinitionError, Location, is_users
+from tilefuse.fusion.ir.operators import SPLIT_ADVICE
+from tilefuse.fusion.ir.tensor import TensorView
+
+_OTHER_SPELLINGS = {
+    "max": "Use amax or argmax to reduce, or ops.maximum for two tensors.",
+    "min": "Use amin or argmin to reduce, or ops.minimum for two tensors.",
+    "astype": "Use to(dtype), with a DataType.",
+    "clip": "Use clamp.",
+    "swapaxes": "Use transpose.",
+    "dot": "Use @.",
+    **dict.fromkeys(("clone", "copy"), "Nothing can change a tensor of a fusion, so use the tensor itself."),
+    **dict.fromkeys(("repeat", "tile"), "Use expand and then reshape, or ops.cat."),
+    **dict.fromkeys(("item", "tolist", "numpy"), "It has no value while the fusion is being defined."),
+    **dict.fromkeys(("device", "cuda", "cpu"), "A fusion runs where its inputs are, so leave that out."),
+}
+_WRONG_CALL = re.compile(r"([\w.]+)\(\) ((?:got|takes|missing) .*)")
+
+
+@contextmanager
+def explaining_habits() -> Iterator[None]:
+    """For the code that defines a fusion."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        if (advice := _advice(error)) is None:
+            raise
+        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+        where = Location(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else None
+        raise DefinitionError(advice, where) from error
+
+
+def _advice(error: AttributeError | TypeError) -> str | None:
+    if isinstance(error, AttributeError):
+        is_ours = isinstance(error.obj, TensorView) and error.name
+        return f"a TensorView has no {error.name}. {_instead_of(error.name or '')}" if is_ours else None
+    if re.search("'TensorView' does not support ufuncs", str(error)):
+        return "NumPy's functions cannot take a TensorView. Use the op of that name, such as ops.exp."
+    if (call := _WRONG_CALL.fullmatch(str(error))) is None:
+        return None
+    name, fault = call.groups()
+    if name == TensorView.split.__qualname__:
+        return SPLIT_ADVICE
+    *_, (caller, _) = traceback.walk_tb(error.__traceback__)
+    if name not in ops.__all__ or is_users(caller):  # a user's own function may have an op's name
+        return None
+    parameters = inspect.signature(getattr(ops, name)).parameters
+    return f"{name} {fault}. Its arguments are {', '.join(parameters)}."
+
+
+def _instead_of(name: str) -> str:
+    if name in _OTHER_SPELLINGS:
+        return _OTHER_SPELLINGS[name]
+    if name.endswith("_") and name[:-1] in ops.__all__:
+        return f"Nothing is changed in place: use the result of ops.{name[:-1]}."
+    close = difflib.get_close_matches(name, ops.__all__, n=1, cutoff=0.8)
+    return f"Use ops.{close[0]}." if close else "dir(tilefuse.ops) lists the ops."

@@ -1,0 +1,1 @@
+"""The scheduling primitives, and the data that they record on the graph."""

@@ -1,0 +1,100 @@
+"""The primitives for a grouped product: tiles start where groups do, and use their group's matrix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilefuse.fusion.errors import ScheduleError
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ONE, ZERO, Var
+from tilefuse.fusion.ir.nodes import IndexMap, MmaOp, View
+from tilefuse.fusion.schedule.domain import IterDomain, Transform
+from tilefuse.fusion.schedule.grouped import GatherGroup, GroupedMmaOp, SplitGroups, TakeGroup
+from tilefuse.fusion.schedule.primitives import Primitives, is_count
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.tensor import TensorView
+
+
+def has_groups(product: TensorView) -> bool:
+    """Whether it multiplies every row with every matrix, only for the row's own group to be picked."""
+    readers = [reader.definition for reader in product.consumers]
+    return type(product.definition) is MmaOp and len(readers) == 1 and isinstance(readers[0], GatherGroup)
+
+
+def _offsets(product: TensorView) -> TensorView:
+    if not isinstance(product.definition, GroupedMmaOp):
+        raise ScheduleError(f"{product.name} has no groups to take. Use the result of join_groups(), once.")
+    return product.operands[2]
+
+
+def _source(tv: TensorView) -> TensorView:
+    while isinstance(tv.definition, View) and tv.definition.kind in ("offsets", "regroup"):
+        tv = tv.operands[0]
+    return tv
+
+
+class GroupPrimitives(Primitives):
+    groups: SplitGroups | None = None  # whose tiles this product takes its rows from
+
+    def join_groups(self) -> TensorView:
+        """Return one sum, over the groups and K, in place of all products and the choice of one."""
+        every, fusion = self._tv, self._tv.fusion
+        if not has_groups(every) or every.transforms or every.window is not None:
+            raise ScheduleError(f"join_groups takes the unscheduled MmaOp of a grouped_mm, not {every.name}.")
+        (picked,) = every.consumers
+        assert isinstance(picked.definition, GatherGroup)
+        ends = picked.definition.ends()
+        shape = [ends.extents[0], ONE, ONE, ONE]
+        view = View("regroup", (ends,), IndexMap.build(shape, lambda group, *_: [group, ZERO, ZERO]))
+        offsets = fusion.add(view, shape, ends.dtype, name=ends.name, location=ends.location)
+        a, b = every.operands
+        total = fusion.add(
+            GroupedMmaOp((a, b, offsets)),
+            [axis.extent for axis in every.logical],
+            every.dtype,
+            reduced=[0, *(d for d, axis in enumerate(every.logical) if axis.is_reduction)],
+            name=every.name,
+            location=every.location,
+        )
+        rows = IndexMap.build(picked.extents, lambda _, *index: index)
+        fusion.define(picked, View("regroup", (total,), rows))
+        return total
+
+    def split_groups(self, rows: IterDomain, height: int, product: TensorView) -> SplitGroups:
+        """Like `split`, into the axes `.outer` and `.inner`, but each group starts a tile."""
+        offsets = _offsets(product)
+        self._find(rows, "split")
+        if not is_count(height) or rows.extent != product.extents[0] or rows in self.reducing:
+            raise ScheduleError(
+                f"Cannot split {rows} in groups by {height!r}. It takes the loop over the rows of "
+                f"{product!r}, and an integer from 1."
+            )
+        count = offsets.extents[0]
+        tile = IterDomain(algebra.ceildiv(rows.extent, height) + count, "m_tile")
+        found = Var("group", count + 1), Var("first_row"), Var("group_end", rows.extent + 1)
+        self._apply(split := SplitGroups(rows, tile, IterDomain(height, rows.name), offsets, *found), "split")
+        return split
+
+    def take_group(self, steps: IterDomain, groups: SplitGroups) -> IterDomain:
+        """Sum only this tile's group. Returns the loop that replaces the groups and a loop along K."""
+        _offsets(self._tv)
+        self._find(steps, "take a group with")
+        every = self._tv.logical[0]
+        if steps is every or not isinstance(groups, SplitGroups):
+            raise ScheduleError("take_group takes a loop along K, and the result of split_groups.")
+        count = algebra.select(algebra.less(groups.group, every.extent), steps.extent, 0)
+        part = IterDomain(count, steps.name, is_reduction=True)
+        self._apply(TakeGroup(every, steps, part, groups), "take a group with")
+        return part
+
+    def _apply(self, step: Transform, verb: str = "transform") -> None:
+        """Once its loops visit only the terms that count, as after `transform_like`, a product is plain."""
+        tv = self._tv
+        if isinstance(step, TakeGroup) and _source(_offsets(tv)) is not _source(step.split.offsets):
+            raise ScheduleError(f"{tv.name} has other offsets than the product that the rows were split for.")
+        super()._apply(step, verb)
+        if isinstance(step, TakeGroup):
+            a, b, _ = tv.operands
+            self.groups = step.split
+            tv.fusion.define(tv, MmaOp((a, b)))

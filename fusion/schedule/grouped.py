@@ -1,0 +1,100 @@
+"""Rows that fall into groups whose ends are data, as the tokens of a mixture of experts do.
+
+Group e ends at `offsets[e]`, and starts where the groups before it end. An end is never before its start nor
+after the last row. Rows after the last group belong to none.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import Gather, MmaOp, has_role
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.tensor import TensorView
+    from tilefuse.fusion.schedule.domain import IterDomain, Position
+
+
+@dataclass(frozen=True, eq=False)
+class GatherGroup(Gather):
+    """Takes, from the products [group, row, column] of every row with every matrix, those of each row's own
+    group. Its indices come from the offsets through a View of the kind "offsets"."""
+
+    def ends(self) -> TensorView:
+        """That view, [E, 1, 1]."""
+        found = [self.operands[1]]
+        while not has_role(found[0], "offsets"):
+            found = [*found[1:], *found[0].operands]
+        return found[0]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedMmaOp(MmaOp):
+    """The same as one sum, over the first axis and K, in which only the terms of a row's own group count."""
+
+    operands: tuple[TensorView, TensorView, TensorView]  # type: ignore[assignment]  # the third is the offsets
+
+
+@dataclass(frozen=True, eq=False)
+class SplitGroups:
+    """Like a split, but each group starts a new tile. So there are at most as many more tiles as groups.
+
+    The kernel looks up the variables `group`, `first` and `end` for the tile that it is at. The rows that
+    belong to no group, and the tiles that are left over, have the number of groups as their group.
+    """
+
+    whole: IterDomain
+    outer: IterDomain
+    inner: IterDomain
+    offsets: TensorView  # along its first axis
+    group: Var
+    first: Var  # the tile's first row
+    end: Var  # of its group
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.whole,)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.outer, self.inner)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        return (self.first + at[self.inner],)
+
+    def valid(self, at: Position) -> Expr:
+        return algebra.less(at[self.whole], self.end)
+
+    def __str__(self) -> str:
+        return f"split {self.whole} within the groups of {self.offsets.name} -> {self.outer}, {self.inner}"
+
+
+@dataclass(frozen=True)
+class TakeGroup:
+    """`part` runs over `steps` at the tile's own position on the axis `groups`, or not at all without one."""
+
+    groups: IterDomain
+    steps: IterDomain
+    part: IterDomain
+    split: SplitGroups
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.groups, self.steps)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.part,)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        group = ZERO if self.groups.is_broadcast else self.split.group
+        return group, ZERO if self.steps.is_broadcast else at[self.part]
+
+    def valid(self, at: Position) -> Expr:
+        return TRUE
+
+    def __str__(self) -> str:
+        return f"take this tile's group of {self.groups}, with {self.steps} -> {self.part}"

@@ -1,0 +1,1 @@
+"""The description of a GPU: its limits, its features and its MMA atoms."""

@@ -1,0 +1,136 @@
+"""The tensor-core instructions: shapes, types, operand layouts and PTX names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.target.gpu import Gpu
+from tilefuse.fusion.target.layouts import Layout, fragment
+
+MMA_K_BYTES = 32  # of one row of an operand, per instruction
+WGMMA_M = 64
+WGMMA_MAX_N = 256
+
+_EVERY_WIDTH = tuple(range(8, WGMMA_MAX_N + 1, 8))
+_INTEGER_WIDTHS = tuple(n for n in _EVERY_WIDTH if n < 32 or n % 16 == 0)
+_NO_LIMIT = 1000
+
+
+@dataclass(frozen=True)
+class _Family:
+    """Types that one instruction multiplies, each with any other."""
+
+    ptx: dict[DataType, str]
+    accumulator: DataType
+    wgmma_widths: tuple[int, ...] = _EVERY_WIDTH
+    capabilities: range = range(80, _NO_LIMIT)  # that have its mma.sync
+    halved_below: int = 0  # the first capability on which that is one instruction, and not two
+    slowdown: float = 1  # for each byte of K, against 16-bit floats
+
+
+_FAMILIES = (
+    _Family({DataType.Half: "f16"}, DataType.Float),
+    _Family({DataType.BFloat16: "bf16"}, DataType.Float),
+    _Family({DataType.Float: "tf32"}, DataType.Float),
+    _Family({DataType.Double: "f64"}, DataType.Double, (), halved_below=90, slowdown=2),
+    _Family({DataType.Float8_e4m3fn: "e4m3", DataType.Float8_e5m2: "e5m2"}, DataType.Float, halved_below=89),
+    _Family({DataType.Int8: "s8", DataType.UInt8: "u8"}, DataType.Int32, _INTEGER_WIDTHS),
+    _Family({DataType.Int4: "s4", DataType.UInt4: "u4"}, DataType.Int32, (), range(80, 90)),
+)
+_FAMILY_OF = {dtype: family for family in _FAMILIES for dtype in family.ptx}
+_ACCUMULATOR_PTX = {DataType.Float: "f32", DataType.Double: "f64", DataType.Int32: "s32"}
+
+
+@dataclass(frozen=True)
+class MmaInstruction:
+    """d[m, n] += a[m, k] * b[n, k], by a warpgroup (wgmma) or by one warp (mma.sync).
+
+    A card that lacks an mma.sync runs it `in_halves`, with the same registers: float64 as two of 8 rows, and
+    8-bit floats as two on operands that are widened to 16 bits. float32 operands are read as tf32.
+    """
+
+    m: int
+    n: int
+    k: int
+    a: DataType
+    b: DataType
+    in_halves: bool = False
+
+    @property
+    def is_wgmma(self) -> bool:
+        return self.m == WGMMA_M
+
+    @property
+    def accumulator(self) -> DataType:
+        return _FAMILY_OF[self.a].accumulator
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether an operand may lie in shared memory with M or N as its contiguous axis.
+
+        wgmma and ldmatrix transpose 16-bit elements. Wider ones fill a register, so plain loads do it.
+        """
+        return self.a.bits == 16 or (self.a.bits > 16 and not self.is_wgmma)
+
+    @property
+    def slowdown(self) -> float:
+        """The time for one byte of K, relative to 16-bit floats by the same kind of instruction."""
+        return _FAMILY_OF[self.a].slowdown * (2 if self.in_halves else 1)
+
+    @property
+    def loses_bits(self) -> bool:
+        """Whether its sums keep only 13 bits of a float32's fraction."""
+        return not self.in_halves and self.a.bits == 8 and self.accumulator is DataType.Float
+
+    @property
+    def warps(self) -> int:
+        return 4 if self.is_wgmma else 1
+
+    @property
+    def a_layout(self) -> Layout:
+        """Over [m, k], for an A that comes from registers."""
+        return fragment(self.m, self.k, max(1, 32 // self.a.bits), warps=self.warps)
+
+    @property
+    def b_layout(self) -> Layout:
+        """Over [n, k]. A wgmma reads B from shared memory only."""
+        return fragment(self.n, self.k, max(1, 32 // self.b.bits))
+
+    @property
+    def d_layout(self) -> Layout:
+        """Over [m, n]."""
+        return fragment(self.m, self.n, warps=self.warps)
+
+    @property
+    def shape(self) -> str:
+        return f"m{self.m}n{self.n}k{self.k}"
+
+    @property
+    def types(self) -> tuple[str, str]:
+        """Of the operands, as PTX names them."""
+        return _FAMILY_OF[self.a].ptx[self.a], _FAMILY_OF[self.b].ptx[self.b]
+
+    @property
+    def ptx(self) -> str:
+        (a, b), d = self.types, _ACCUMULATOR_PTX[self.accumulator]
+        if self.is_wgmma:
+            return f"wgmma.mma_async.sync.aligned.{self.shape}.{d}.{a}.{b}"
+        return f"mma.sync.aligned.{self.shape}.row.col.{d}.{a}.{b}.{d}"
+
+
+def is_one_family(a: DataType, b: DataType) -> bool:
+    """Whether some GPU has an instruction that multiplies these types."""
+    return a in _FAMILY_OF and b in _FAMILY_OF[a].ptx
+
+
+@cache
+def mma_instructions(gpu: Gpu, a: DataType, b: DataType) -> tuple[MmaInstruction, ...]:
+    """Every instruction that multiplies these types on this GPU, the fastest last."""
+    if not is_one_family(a, b) or gpu.capability not in _FAMILY_OF[a].capabilities:
+        return ()
+    family, k = _FAMILY_OF[a], MMA_K_BYTES * 8 // a.bits
+    widths = family.wgmma_widths if gpu.is_hopper else ()
+    by_one_warp = MmaInstruction(16, 8, k, a, b, gpu.capability < family.halved_below)
+    return by_one_warp, *(MmaInstruction(WGMMA_M, n, k, a, b) for n in widths)

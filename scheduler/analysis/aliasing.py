@@ -1,0 +1,29 @@
+"""Outputs that overwrite an input."""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import operand_index
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.scheduler.analysis.access import Element, cone, own_element
+
+
+def can_overwrite(fusion: Fusion, input: TensorView, output: TensorView) -> bool:
+    """Whether the output may be exactly this input: each element reads it at its own position, if at all."""
+    between = nx.descendants(fusion.graph, input)
+    position = own_element(output.axes)
+    elements: dict[TensorView, Element] = {output: position}
+    for tv in reversed(cone([output], lambda tv: tv not in between)):
+        if tv not in between:
+            continue
+        if tv.reduction_axes:
+            return False
+        for slot, operand in enumerate(tv.operands):
+            assert tv.definition is not None
+            if operand is input or operand in between:
+                read = operand_index(tv.definition, slot, elements[tv])
+                if read is None or elements.setdefault(operand, read) != read:
+                    return False
+    return elements.get(input, position) == position

@@ -1,0 +1,186 @@
+"""Copies of a fusion that know more about its sizes: what divides them, and how wide an index must be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Const, Expr, FloorDiv, Mod, Sum, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.memory import global_view
+from tilefuse.fusion.ir.nodes import Iota, View
+from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.target.gpu import TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES
+from tilefuse.scheduler.analysis.access import (
+    Access,
+    Sizes,
+    cone,
+    evaluate,
+    is_load,
+    long_axes,
+    own_element,
+    volume,
+)
+
+# Short of 2^31, because a ragged tile forms indices past the end before it masks them.
+MAX_32_BIT_INDEX = 2**31 - 2**27
+
+Divisors: TypeAlias = tuple[tuple[Var, int], ...]
+
+
+def copy_fusion(
+    fusion: Fusion, sizes: Mapping[Var, Expr] | None = None, known: dict[TensorView, TensorView] | None = None
+) -> Fusion:
+    """An unscheduled copy, without dead tensors, in which `sizes` replaces size variables.
+
+    `known` receives the copy of each tensor.
+    """
+    sizes = sizes or {}
+    known = {} if known is None else known
+
+    def memory_of(tv: TensorView) -> Strided:
+        assert tv.memory is not None
+        return replace(tv.memory, strides=tuple(algebra.substitute(s, sizes) for s in tv.memory.strides))
+
+    copy = Fusion(fusion.name, fusion.sizes)
+    copy.gpu, copy.index_bits = fusion.gpu, fusion.index_bits
+    for tv in fusion.inputs:
+        shape = [algebra.substitute(extent, sizes) for extent in tv.extents]
+        known[tv] = copy.add_input(tv.name, shape, tv.dtype, None if tv.memory is None else memory_of(tv))
+    # In the order of definition, which is the order in which the segmenter meets them.
+    live = set(cone([output.operands[0] for output in fusion.outputs], lambda tv: False))
+    copy.import_tensors([tv for tv in fusion.tensors if tv in live], known, sizes)
+    for output in fusion.outputs:
+        copy.add_output(known[output.operands[0]], memory_of(output), output.name)
+    return copy
+
+
+def refined(fusion: Fusion, divisors: Divisors) -> Fusion:
+    return copy_fusion(fusion, {var: var.with_divisor(divisor) for var, divisor in divisors})
+
+
+class Alignments:
+    """Finds the few facts of divisibility on which a fusion's vector accesses depend.
+
+    Any other size stays as it is, so that changing it does not ask for another kernel.
+    """
+
+    def __init__(self, fusion: Fusion) -> None:
+        loads = [tv for tv in fusion.graph if is_load(tv) and not all(map(is_load, tv.consumers))]
+        tensors = [*loads, *fusion.outputs]
+        accesses = {tv: Access.of(tv, own_element(tv.axes)) for tv in tensors}
+        ranks = {tv: len(access.moves_with(tv.axes)) for tv, access in accesses.items()}
+        starts: dict[Expr, None] = {}
+        lengths: dict[Expr, None] = {}
+        for tv, access in accesses.items():
+            axes = long_axes(tv.axes)
+            starts |= dict.fromkeys([access.origin(axes), *access.steps(axes).values()])
+            if not access.is_affine(axes):
+                assert access.base.memory is not None
+                periods = [node.b for node in access.address.walk() if isinstance(node, Mod | FloorDiv)]
+                starts |= dict.fromkeys([*periods, *access.base.memory.strides])
+            # A tensor with fewer axes than the others, such as one value for each row, moves few bytes.
+            if ranks[tv] == max(ranks.values()) and (contiguous := access.contiguous_axis(axes)):
+                lengths[contiguous.extent] = None
+        self._width = max((access.full_width for access in accesses.values()), default=1)
+        self._starts = sorted((e for e in starts if e.vars), key=lambda e: len(e.vars))
+        self._lengths = [e for e in lengths if e.vars]
+
+    def divisors(self, sizes: Sizes) -> Divisors:
+        known: dict[Var, int] = {}
+        # Half-aligned rows still allow narrower vectors, but a length matters only if it leaves no remainder.
+        whole = [e for e in self._lengths if evaluate(e, sizes) % self._width == 0]
+        for e in (*self._starts, *whole):
+            if _divisor(e, known) % self._width:
+                # Half of a size, as the bytes of 4-bit integers are, takes a size that twice as much divides.
+                width = self._width * (2 if any(map(_is_half, e.walk())) else 1)
+                known |= {var: math.lcm(known.get(var, 1), math.gcd(sizes[var], width)) for var in e.vars}
+        useful = ((var, divisor) for var, divisor in known.items() if divisor > var.divisor)
+        return tuple(sorted(useful, key=lambda item: item[0].key))
+
+
+def _is_half(e: Expr) -> bool:
+    return isinstance(e, FloorDiv) and e.b == 2
+
+
+def _rounded_down(e: Expr, known: Mapping[Var, int]) -> Expr:
+    return e - 1 if _divisor(e - 1, known) % 2 == 0 else e
+
+
+def _divisor(e: Expr, known: Mapping[Var, int]) -> int:
+    """A number that divides `e`, given numbers that divide some variables."""
+
+    def of_atom(atom: Expr) -> int:
+        if _is_half(atom) and (whole := _divisor(_rounded_down(atom.args[0], known), known)) % 2 == 0:
+            return whole // 2
+        return known.get(atom, atom.divisor) if isinstance(atom, Var) else atom.divisor
+
+    return math.gcd(*(c * math.prod(map(of_atom, atoms)) for atoms, c in algebra.terms_of(e).items()))
+
+
+class IndexWidth:
+    """Decides between 32-bit and 64-bit indices."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self._counts = {volume(axes) for tv in fusion.graph for axes in (tv.axes, tv.reduction_axes)}
+        self._layouts = {
+            tuple(zip(tv.extents, tv.memory.strides, strict=True)) for tv in fusion.graph if tv.memory
+        }
+        # Sizes and positions that are used as numbers, or to find an element, are index arithmetic too.
+        self._numbers: set[Expr] = set()
+        for tv in fusion.graph:
+            match tv.definition:
+                case Iota(value):
+                    self._numbers.update(value.results[0].walk())
+                case View(index=index, valid=valid):
+                    for found in (index, valid) if valid else (index,):
+                        nodes = (node for result in found.results for node in result.walk())
+                        self._numbers.update(node for node in nodes if node.vars.isdisjoint(found.axes))
+
+    def bits(self, sizes: Sizes, copies: int = 1) -> int:
+        """`copies` is the number of partial results that a split reduction keeps for each element."""
+        counts = [evaluate(count, sizes) for count in self._counts]
+        spans = [
+            sum((evaluate(extent, sizes) - 1) * abs(evaluate(stride, sizes)) for extent, stride in layout)
+            for layout in self._layouts
+        ]
+        numbers = [_magnitude(number, sizes) for number in self._numbers]
+        return 32 if max([max(*counts, *spans) * copies, *numbers]) < MAX_32_BIT_INDEX else 64
+
+
+class TmaReach:
+    """Decides whether a fusion's tensors are within the limits of a tensor map."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        # Its products' axes, and those of the views that they load: a flat output is stored by the former.
+        tensors = cone(fusion.mmas, lambda tv: False)
+        self._extents = {axis.extent for tv in tensors for axis in tv.logical}
+        views = filter(None, map(global_view, fusion.graph))
+        self._strides_bytes = {stride * view.base.dtype.bytes for view in views for stride in view.strides}
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(evaluate(extent, sizes) <= TMA_MAX_EXTENT for extent in self._extents) and all(
+            evaluate(stride, sizes) <= TMA_MAX_STRIDE_BYTES for stride in self._strides_bytes
+        )
+
+
+def _magnitude(e: Expr, sizes: Sizes) -> int:
+    """A bound on the value and on its partial sums, at any position."""
+    match e:
+        case Const(value):
+            return abs(value)
+        case Var(limit=limit) if limit is not None and e not in sizes and e.definition is None:
+            return evaluate(limit, sizes)
+        case Var():
+            return abs(evaluate(e, sizes))
+        case Sum():
+            terms = algebra.terms_of(e).items()
+            return sum(abs(c) * math.prod(_magnitude(atom, sizes) for atom in atoms) for atoms, c in terms)
+        case FloorDiv(a, b) if all(var in sizes for var in b.vars):
+            return _magnitude(a, sizes) // max(1, abs(evaluate(b, sizes))) + 1
+        case Mod(_, b):
+            return _magnitude(b, sizes)
+    return min(max(_magnitude(arg, sizes) for arg in e.args), max(-e.lo, e.hi))

@@ -1,0 +1,1 @@
+"""The schedulers of segments without a matrix product."""

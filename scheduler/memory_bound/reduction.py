@@ -1,0 +1,363 @@
+"""Schedules reductions and normalizations: a block takes whole rows, and its threads share their columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO, Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Gather, broadcast_index, rebuild
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
+from tilefuse.fusion.target.gpu import WARP_THREADS
+from tilefuse.scheduler import steps
+from tilefuse.scheduler.analysis.access import (
+    Access,
+    Element,
+    Reads,
+    Sizes,
+    cone,
+    evaluate,
+    is_load,
+    is_transparent,
+    source_of,
+    volume,
+)
+from tilefuse.scheduler.analysis.row_space import row_space
+from tilefuse.scheduler.analysis.specialize import copy_fusion
+from tilefuse.scheduler.steps import next_power_of_two
+
+MIN_THREADS = 128  # short rows share a block up to this size
+MAX_THREADS = 512  # which leaves each thread 128 registers
+COLUMN_SUM_THREADS = 256  # 8 warps, each of which reads 512 contiguous bytes
+SECTOR_BYTES = 32  # the least that memory delivers
+MIN_LANES = 8  # the threads that read one 128-byte line
+LOADS_IN_FLIGHT = 4  # vectors that a thread loads before it uses one
+# The registers that a thread spends on a held row: by preference, which leaves room for 1,024 threads on an
+# SM, and at most.
+HELD_REGISTERS = 32
+MAX_HELD_REGISTERS = 64
+MAX_HELD_STEPS = 16  # each is unrolled in every pass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    row_threads: int
+    column_threads: int
+    steps: int  # the vectors that a thread loads at once
+    # If a block holds its rows in registers, the upper bounds of the sizes for which they fit.
+    bounds: tuple[tuple[Var, int], ...] | None = None
+
+
+class Reductions:
+    """A fusion with reductions over one row space, seen along the first reduction's axes."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        tensors = fusion.tensors
+        self.space = space = row_space(tensors)
+        self.reductions = [tv for tv in tensors if tv.reduction_axes]
+        self.wide_outputs = [out for out in fusion.outputs if space.columns_of(out)]
+        self.passes = [*self.reductions, *self.wide_outputs]  # the statements that walk a row
+
+        axes = [*space.rows, *space.columns]
+        reads = self.reads(self.passes)
+        stores = [Access(out, self.element(out)) for out in self.wide_outputs]
+        accesses = [*reads.loads().values(), *stores]
+        main = max(accesses, key=lambda access: len(access.moves_with(axes)), default=None)
+        order = axes if main is None else main.memory_order(axes)
+        gathered = _gathered_run(reads, axes, accesses)
+        if gathered:
+            order = sorted(order, key=lambda axis: axis is gathered[0])
+        self.rows = [axis for axis in order if axis in space.rows]
+        self.columns = [axis for axis in order if axis in space.columns]
+        self.vectors_cross_rows = order[-1] in space.rows  # as in a column sum
+        inner = self.rows if self.vectors_cross_rows else self.columns
+        self.run = steps.contiguous_run(inner, accesses)
+        self.width = 1
+        streamed = [access for access in accesses if len(access.moves_with(axes)) == len(axes)]
+        if gathered:
+            self.run, self.width = 1, gathered[1]
+        elif main is not None:
+            aligned = steps.run_width(main, axes, inner[-self.run :])
+            self.width = min([aligned, *(access.full_width for access in streamed)])
+        self.run_vectors = algebra.ceildiv(volume(inner[-self.run :]), self.width)
+        self.vectors = volume(inner[: -self.run]) * self.run_vectors
+        self.streams = max(1, len(streamed) - len(stores))
+        self.registers_per_element = self._registers_per_element(reads)
+
+    def element(self, root: TensorView) -> Element:
+        same = self.space.axes_of(root)
+        return tuple(same.get(axis, axis).index for axis in root.logical)
+
+    def reads(self, roots: Sequence[TensorView]) -> Reads:
+        return Reads.of({root: self.element(root) for root in roots})
+
+    def varies_along(self, tv: TensorView, reads: Reads, axes: Sequence[IterDomain]) -> bool:
+        """Whether the element of `tv` that is read may change along one of these axes."""
+        element = reads.only_element(tv)
+        return element is None or any(axis.var in i.vars for axis in axes for i in element)
+
+    def passes_of(self, roots: Sequence[TensorView]) -> dict[TensorView, list[TensorView]]:
+        """The roots that evaluate each tensor."""
+        found: dict[TensorView, list[TensorView]] = {}
+        for root in roots:
+            for tv in self.reads([root]).elements:
+                found.setdefault(tv, []).append(root)
+        return found
+
+    def shared_values(self, reads: Reads) -> list[TensorView]:
+        """The last values that several passes would each compute, such as the exponentials of a softmax."""
+        passes = self.passes_of(self.passes)
+        last = [
+            source_of(tv)
+            for tv, roots in passes.items()
+            if len(roots) > 1
+            and any(reader in roots or passes[reader] != roots for reader in reads.readers[tv])
+        ]
+        return [
+            tv
+            for tv in dict.fromkeys(last)
+            if tv.operands
+            and not tv.reduction_axes
+            and reads.only_element(tv) is not None
+            and self.varies_along(tv, reads, self.columns)
+        ]
+
+    def _registers_per_element(self, reads: Reads) -> int:
+        """An estimate for a held row. A shared value mostly takes the place of what it is computed from."""
+        rows = self.rows or self.columns
+        loads = [
+            tv
+            for tv in reads.loads()
+            if self.varies_along(tv, reads, self.columns) and self.varies_along(tv, reads, rows)
+        ]
+        loaded_bytes = sum(max(tv.dtype.bytes, 4 // self.width) for tv in loads)
+        computed_bytes = sum(max(tv.dtype.bytes, 4) for tv in self.shared_values(reads))
+        return max(1, -(-max(loaded_bytes, computed_bytes) // 4))
+
+    # Choice
+
+    def choose(self, sizes: Sizes) -> Tiling:
+        steps = max(1, LOADS_IN_FLIGHT * (2 if self.width == 1 else 1) // self.streams)
+        if self.vectors_cross_rows:
+            return self._across_rows(sizes, steps)
+        if len(self.passes) > 1 and (held := self._held(sizes)):
+            return held
+        vectors = evaluate(self.vectors, sizes)
+        # With few rows, only large blocks keep enough loads in flight.
+        is_crowded = evaluate(volume(self.rows), sizes) >= 8 * self.fusion.gpu.sm_count
+        # Between passes a row should stay in L2, so few of them may be open at once.
+        most = MIN_THREADS if is_crowded and len(self.passes) == 1 else MAX_THREADS
+        threads = min(most, _threads_for(vectors, steps))
+        steps = min(steps, next_power_of_two(-(-vectors // threads)))
+        return Tiling(max(1, MIN_THREADS // threads), threads, steps)
+
+    def _across_rows(self, sizes: Sizes, steps: int) -> Tiling:
+        gpu = self.fusion.gpu
+        fills_gpu = evaluate(self.vectors, sizes) >= gpu.sm_count * gpu.threads_per_sm
+        if fills_gpu or evaluate(volume(self.columns), sizes) <= 4 * steps:
+            return Tiling(MIN_THREADS, 1, steps)
+        lanes = min(WARP_THREADS, next_power_of_two(evaluate(self.run_vectors, sizes)))
+        # With few results, narrower blocks bring in more SMs, and shorten each thread's chain of loads.
+        vectors, length = evaluate(self.vectors, sizes), evaluate(volume(self.columns), sizes)
+        fewest = max(2, SECTOR_BYTES // (self.width * 4))
+        while (
+            lanes > fewest
+            and vectors < 2 * gpu.sm_count * lanes
+            and length * lanes > steps * COLUMN_SUM_THREADS
+        ):
+            lanes //= 2
+        return Tiling(lanes, COLUMN_SUM_THREADS // lanes, steps)
+
+    def _held(self, sizes: Sizes) -> Tiling | None:
+        """A tiling that reads each row once, if a block's registers hold one."""
+        variables = sorted(volume(self.columns).vars, key=lambda var: var.key)
+        bounds = tuple((var, _round_up(sizes[var])) for var in variables)
+        bounded = _bounded(bounds)
+        if any(algebra.substitute(axis.extent, bounded) == 1 for axis in (*self.rows, *self.columns)):
+            return None  # a count of tiles, which the bounds would leave without a loop
+        vectors = algebra.substitute(self.vectors, bounded)
+        registers_per_step = self.width * self.registers_per_element
+        preferred = min(MAX_HELD_STEPS, max(1, HELD_REGISTERS // registers_per_step))
+        threads = min(MAX_THREADS, _threads_for(vectors.hi, preferred))
+        steps = -(-vectors.hi // threads)
+        if vectors.lo < 1 or steps > MAX_HELD_STEPS or steps * registers_per_step > MAX_HELD_REGISTERS:
+            return None
+        return Tiling(max(1, MIN_THREADS // threads), threads, steps, bounds)
+
+    def build(self, choice: Tiling) -> Fusion:
+        """A scheduled copy of the fusion."""
+        fusion = copy_fusion(self.fusion, _bounded(choice.bounds or ()))
+        _Schedule(Reductions(fusion), choice).apply()
+        return fusion
+
+
+def _gathered_run(
+    reads: Reads, axes: Sequence[IterDomain], accesses: Sequence[Access]
+) -> tuple[IterDomain, int] | None:
+    """If the kernel mainly gathers slices: the axis along which they lie, and the elements in a vector.
+
+    A thread that takes a vector works out its index once.
+    """
+    for tv in reads.elements:
+        if isinstance(op := tv.definition, Gather) and (element := reads.only_element(tv)):
+            source = tv.operands[0]
+            if source_of(source).memory is not None:
+                first = [ZERO if d == op.dim else i for d, i in enumerate(element)]
+                access = Access.of(source, broadcast_index(source, first))
+                axis = access.contiguous_axis(axes)
+                if axis is not None and not any(other.moves_with([axis]) for other in accesses):
+                    return axis, access.full_width
+    return None
+
+
+def _threads_for(vectors: int, steps: int) -> int:
+    return max(next_power_of_two(-(-vectors // steps)), min(MIN_LANES, next_power_of_two(vectors)))
+
+
+def _round_up(size: int) -> int:
+    """The next of 2, 3, 4, 6, 8, 12, ...: few kernels serve all sizes, and each wastes under a third."""
+    power = next_power_of_two(size)
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def _bounded(bounds: Sequence[tuple[Var, int]]) -> dict[Var, Expr]:
+    """The same variables with upper bounds, which give the loops over a held row constant sizes."""
+    twins: dict[Var, Expr] = {}
+    for var, bound in bounds:
+        twins[var] = twin = var.with_divisor(var.divisor)
+        twin.lo, twin.hi = max(var.lo, var.divisor), min(var.hi, bound)
+    return twins
+
+
+class _Schedule:
+    """Every pass has the loops [block, row, chunk, step, thread, v]. A held row is one chunk."""
+
+    def __init__(self, work: Reductions, choice: Tiling) -> None:
+        self.work, self.choice = work, choice
+        self.is_held = choice.bounds is not None
+        self.row: IterDomain | None = None  # none if there is just one row
+
+    def apply(self) -> None:
+        work, fusion = self.work, self.work.fusion
+        narrow_outputs = [out for out in fusion.outputs if out not in work.wide_outputs]
+        teams = [work.passes] if self.is_held else [[root] for root in work.passes]
+        _unshare([*teams, *([out] for out in narrow_outputs)])
+
+        host = (work.wide_outputs or narrow_outputs)[0]
+        pattern = host if work.wide_outputs else work.space.first
+        own = {first: axis for axis, first in work.space.axes_of(pattern).items()}
+        self._tile(pattern, [own[axis] for axis in work.rows], [own[axis] for axis in work.columns])
+        roots = [*work.reductions, *fusion.outputs]
+        for root in roots:
+            if root is not pattern:
+                steps.follow(root, pattern, {a: own[b] for a, b in work.space.axes_of(root).items()})
+        for root in roots:
+            if root is not host and (self.row is not None or root.reduction_axes):
+                root.inline_at(host, self.row)
+
+        caches = [cache for team in teams for cache in self._cache(team)]
+        for tv in (*caches, *fusion.outputs):
+            steps.vectorize(tv, self.element)
+        held = self.choice.steps * work.width * work.registers_per_element
+        if self.is_held and held <= HELD_REGISTERS and len(fusion.inputs) == len(fusion.outputs) == 1:
+            # With nothing but the row to hold, ptxas would otherwise spend the room of more warps on slack.
+            fusion.min_blocks_per_sm = 1024 // max(256, self.choice.row_threads * self.choice.column_threads)
+        kind = "normalization" if self.is_held else "reduction"
+        shape = f"{self.choice.row_threads}x{self.choice.column_threads}"
+        fusion.name = steps.kernel_name(fusion, kind, shape, f"v{work.width}")
+
+    def _tile(self, tv: TensorView, rows: list[IterDomain], columns: list[IterDomain]) -> None:
+        work, choice = self.work, self.choice
+        if work.vectors_cross_rows:
+            all_rows, self.element = steps.flatten(tv, rows, work.run, work.width)
+            rows, column = [all_rows], steps.merge_all(tv, columns)
+            row_stride, column_stride = 1, choice.row_threads
+        else:
+            column, self.element = steps.flatten(tv, columns, work.run, work.width)
+            row_stride, column_stride = choice.column_threads, 1
+
+        loops: dict[IterDomain, Parallel] = {}
+        if rows:
+            block, self.row = tv.split(steps.merge_all(tv, rows), choice.row_threads, name="block")
+            loops = {block: ParallelType.Block, self.row.named("row"): _threads(self.row, row_stride)}
+        self.chunk, column = tv.split(column, choice.steps * choice.column_threads, name="chunk")
+        step, self.thread = tv.split(column, choice.column_threads, name="step")
+        loops[self.chunk] = ParallelType.Unroll if self.is_held else ParallelType.Serial
+        loops[step] = ParallelType.Unroll
+        loops[self.thread.named("thread")] = _threads(self.thread, column_stride)
+        loops[self.element] = ParallelType.Unroll
+        steps.order_loops(tv, list(loops), last=self.element)
+        tv.parallelize(loops)
+
+    def _cache(self, team: Sequence[TensorView]) -> list[TensorView]:
+        """Keep in registers what these passes load or would compute again. Returns the loads' caches."""
+        work = self.work
+        reads, passes = work.reads(team), work.passes_of(team)
+
+        def walks_row(tv: TensorView) -> bool:
+            return tv in team or work.varies_along(tv, reads, work.columns)
+
+        per_row = [
+            tv for tv in reads.elements if not walks_row(tv) and any(map(walks_row, reads.readers[tv]))
+        ]
+        computed = [tv for tv in per_row if _is_computed(tv)]
+        for tv in (*computed, *(work.shared_values(reads) if self.is_held else ())):
+            tv.inline_at(passes[tv][0], self.row)
+
+        caches = []
+        loads = [tv for tv in reads.loads() if tv in per_row or walks_row(tv)]
+        for load in loads[: steps.MAX_CACHED_LOADS]:
+            place = self.row
+            if walks_row(load) and not self.is_held:
+                place = self.chunk
+            elif walks_row(load) and self._is_used_in_passing(load, reads, passes[load]):
+                place = self.thread
+            caches.append(steps.cache_load(load, reads))
+            caches[-1].inline_at(passes[load][0], place)
+        return caches
+
+    def _is_used_in_passing(self, load: TensorView, reads: Reads, passes: Sequence[TensorView]) -> bool:
+        """Whether a load serves one pass and, like a weight, is the same in every row and so in cache."""
+        is_same = bool(self.work.rows) and not self.work.varies_along(load, reads, self.work.rows)
+        return is_same and len(passes) == 1
+
+
+def _is_computed(tv: TensorView) -> bool:
+    """Whether reading the tensor costs more than reading a register or a load."""
+    source = source_of(tv)
+    if source.memory is not None:
+        return is_transparent(tv) and not is_load(tv)
+    return (
+        source.definition is not None
+        and bool(source.extents or source.operands)
+        and not source.reduction_axes
+    )
+
+
+def _threads(axis: IterDomain, stride: int) -> Parallel:
+    return ParallelType.Unroll if axis.is_broadcast else ParallelType.Threads(stride)
+
+
+def _unshare(teams: Sequence[Sequence[TensorView]]) -> None:
+    """Give each team of statements a copy of what an earlier one computes, to have caches of its own."""
+
+    def is_kept(tv: TensorView) -> bool:
+        return tv.definition is None or bool(tv.reduction_axes) or is_load(tv)
+
+    taken: set[TensorView] = set()
+    for team in teams:
+        values = cone([operand for root in team for operand in root.operands], is_kept)
+        copies: dict[TensorView, TensorView] = {}
+        for tv in (*(value for value in values if not is_kept(value)), *team):
+            assert tv.definition is not None
+            op = rebuild(tv.definition, [copies.get(operand, operand) for operand in tv.operands])
+            if tv in taken:
+                copies[tv] = tv.fusion.add(op, tv.extents, tv.dtype, name=tv.name, location=tv.location)
+            else:
+                tv.fusion.define(tv, op)
+            taken.add(copies.get(tv, tv))

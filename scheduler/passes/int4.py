@@ -1,0 +1,201 @@
+"""Takes 4-bit integers out of a fusion, so that no kernel needs an address finer than a byte.
+
+An input or an output becomes its packed bytes, with nodes that unpack or pack them. Any other tensor becomes
+one of 8-bit integers with the same values. A thread writes whole bytes, so no two threads share one.
+"""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from tilefuse.fusion.casts import integer_range
+from tilefuse.fusion.dtypes import DataType, Kind
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.builder import Rebuilder, logical_shape, reduced_places, replaced
+from tilefuse.fusion.ir.encodings import PackedBytes, Packing
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Constant, Iota, MmaOp, Pointwise, Reduction, View, rebuild
+from tilefuse.fusion.ir.scalars import CONVERSIONS
+from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.products import PackedMmaOp
+from tilefuse.fusion.target.gpu import Gpu
+from tilefuse.scheduler.analysis.access import own_element
+from tilefuse.scheduler.matmul import uses_tensor_cores
+from tilefuse.scheduler.passes.deinterleave import halves, last_products
+from tilefuse.scheduler.passes.int4_views import byte_view
+from tilefuse.scheduler.plan import Options
+
+# Their results fit in 4 bits if their operands do.
+_CLOSED = frozenset(
+    {
+        "maximum",
+        "minimum",
+        "where",
+        "remainder",
+        "fmod",
+        "shift_right",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+    }
+)
+
+
+def without_nibbles(fusion: Fusion, gpu: Gpu) -> Fusion:
+    """A copy with the same inputs and outputs in memory, or the fusion itself if it has no 4-bit integers."""
+    return _Nibbles(fusion, gpu).fusion if any(tv.dtype.is_packed for tv in fusion.graph) else fusion
+
+
+def _in_memory(tv: TensorView) -> tuple[Packing | None, tuple[Expr, ...], Strided]:
+    """How an input or an output is packed, and the shape and layout of its bytes."""
+    memory = tv.memory
+    assert memory is not None
+    if not tv.axes:
+        return None, (), memory
+    packing = memory.packing if isinstance(memory, PackedBytes) else Packing(memory.order[-1])
+    shape = packing.data_shape(tv.extents)
+    strides = (memory if isinstance(memory, PackedBytes) else Strided.dense(shape, memory.order)).strides
+    return packing, shape, Strided(strides, memory.order, memory.alignment, memory.aliased)
+
+
+class _Nibbles(Rebuilder):
+    def __init__(self, old: Fusion, gpu: Gpu) -> None:
+        super().__init__(old)
+        self.gpu = gpu
+        self._values: dict[TensorView, TensorView] = {}
+        self._bytes: dict[TensorView, tuple[TensorView, Packing]] = {}  # of the inputs
+        for tv in (*old.inputs, *(tv for tv in old.tensors if tv.definition and tv.memory is None)):
+            self.replacing(tv)
+            self._values[tv] = self._input(tv) if tv.definition is None else self._value(tv)
+        for out in old.outputs:
+            self.replacing(out)
+            self._output(out)
+
+    def _input(self, tv: TensorView) -> TensorView:
+        if not tv.dtype.is_packed or tv.memory is None:
+            return self.fusion.add_input(tv.name, tv.extents, _held_as(tv.dtype), tv.memory)
+        packing, shape, memory = _in_memory(tv)
+        data = self.fusion.add_input(tv.name, shape, tv.dtype.stored, memory)
+        if packing is None:
+            return self._wrapped(data)
+        self._bytes[tv], axis = (data, packing), packing.axis
+        twice = self.view("nibbles", data, tv.extents, lambda *i: replaced(i, axis, i[axis] // 2))
+        lift = self.along(tv.extents, axis, lambda i: 4 - i % 2 * 4, data.dtype)
+        return self.apply("shift_right", self.apply("shift_left", twice, lift), 4)
+
+    def _output(self, out: TensorView) -> None:
+        (value,) = out.operands
+        assert out.memory is not None
+        if not out.dtype.is_packed:
+            self.fusion.add_output(self._values[value], out.memory, out.name)
+            return
+        packing, _, memory = _in_memory(out)
+        if packing is None:
+            data = self.apply("bitwise_and", self._values[value], 15)
+        else:
+            data = self.packed(value, packing.axis)
+        self.fusion.add_output(data, memory, out.name)
+
+    def _value(self, tv: TensorView) -> TensorView:
+        op = tv.definition
+        assert op is not None
+        if isinstance(op, MmaOp) and op.operands[0].dtype.is_packed:
+            return self.product(tv)
+        operands = [self._values[operand] for operand in tv.operands]
+        value = self.add(rebuild(op, operands), logical_shape(tv), _held_as(tv.dtype), reduced_places(tv))
+        if not tv.dtype.is_packed:
+            return value
+        match op:
+            case Pointwise(function, (source,)) if (
+                function in CONVERSIONS and source.dtype.kind is Kind.Float
+            ):
+                return self.apply(function, self._clamped(operands[0], tv.dtype), to=value.dtype)
+            case Pointwise(function, (source,)) if function in CONVERSIONS and source.dtype is tv.dtype:
+                return operands[0]
+            case Pointwise(function) | Reduction(function) if function not in _CLOSED:
+                return self._wrapped(value)
+            case Iota():
+                return self._wrapped(value)
+        return value
+
+    def _clamped(self, x: TensorView, dtype: DataType) -> TensorView:
+        """Before any rounding to a whole number, which a card then does in one step with the conversion."""
+        if isinstance(x.definition, Pointwise) and x.definition.function == "round":
+            return self.apply("round", self._clamped(x.operands[0], dtype))
+        limits = integer_range(dtype)
+        x = x if x.dtype is x.dtype.compute else self.apply("convert", x, to=x.dtype.compute)
+        return self.apply("minimum", self.apply("maximum", x, float(limits[0])), float(limits[-1]))
+
+    def product(self, tv: TensorView) -> TensorView:
+        """Of bytes where tensor cores multiply 4-bit integers, and otherwise of 8-bit integers."""
+        shape, reduced = logical_shape(tv), reduced_places(tv)
+        k = max(reduced, key=lambda d: (shape[d] != 1, d))
+        if shape[k] == 2 or not uses_tensor_cores(tv, self.gpu, Options()):
+            a, b = (self._values[operand] for operand in tv.operands)
+            return self.add(MmaOp((a, b)), shape, tv.dtype, reduced)
+        shape[k] = algebra.ceildiv(shape[k], 2)
+        a, b = (self._resized(self.packed(operand, k), k, shape[k]) for operand in tv.operands)
+        return self.add(PackedMmaOp((a, b)), shape, tv.dtype, reduced)
+
+    def _resized(self, data: TensorView, dim: int, extent: Expr) -> TensorView:
+        """With another expression for the same extent."""
+        return self.view("bytes", data, replaced(data.extents, dim, extent), lambda *index: index)
+
+    def packed(self, tv: TensorView, dim: int) -> TensorView:
+        """The bytes of an old tensor, packed along `dim`: a view of an input if that holds them already."""
+        source, index = tv, own_element(tv.axes)
+        while isinstance(op := source.definition, View) and op.valid is None:
+            source, index = source.operands[0], op.index(index)
+        if source in self._bytes:
+            (data, packing), along = self._bytes[source], tv.axes[dim]
+            start, is_whole = index[packing.axis] - along.var, along.extent == source.extents[packing.axis]
+            fixed = replaced(index, packing.axis, start)
+            is_even = along.extent.divisor % 2 == 0 or (is_whole and packing.is_even)
+            if is_even and start.divisor % 2 == 0 and not any(along.var in i.vars for i in fixed):
+                pairs = replaced(index, packing.axis, start // 2 + along.var)
+
+                def place(*position: Expr) -> list[Expr]:
+                    at = {axis.var: i for axis, i in zip(tv.axes, position, strict=True)}
+                    return [algebra.substitute(i, at) for i in pairs]
+
+                return self.view("bytes", data, Packing(dim, True).data_shape(tv.extents), place)
+        if _is_only_result(tv) and (pair := halves(self, self._values[tv], dim)):
+            self.replacing(tv)
+            return self._joined(*pair)
+        if view := byte_view(tv, dim):
+            data = self.packed(tv.operands[0], view.source_dim)
+            return self.add(rebuild(view.op, [data]), view.shape, data.dtype)
+        return self._paired(self._values[tv], dim)
+
+    def _paired(self, value: TensorView, axis: int) -> TensorView:
+        shape = Packing(axis).data_shape(value.extents)
+        if 0 in shape:
+            return self.add(Constant(0), shape, value.dtype)
+
+        def is_there(*i: Expr) -> Expr:
+            return algebra.less(2 * i[axis] + 1, value.extents[axis])
+
+        low = self.view("low", value, shape, lambda *i: replaced(i, axis, 2 * i[axis]))
+        if value.extents[axis] == 1:
+            return self.apply("bitwise_and", low, 15)
+        high = self.view("high", value, shape, lambda *i: replaced(i, axis, 2 * i[axis] + 1), is_there)
+        return self._joined(low, high)
+
+    def _joined(self, low: TensorView, high: TensorView) -> TensorView:
+        return self.apply("bitwise_or", self.apply("bitwise_and", low, 15), self.apply("shift_left", high, 4))
+
+    def _wrapped(self, value: TensorView) -> TensorView:
+        """The low 4 bits, with their sign if the type has one."""
+        return self.apply("shift_right", self.apply("shift_left", value, 4), 4)
+
+
+def _is_only_result(tv: TensorView) -> bool:
+    """Whether nothing else needs the products just before it, which would then be computed twice."""
+    graph = tv.fusion.graph
+    in_line = {tv, *nx.ancestors(graph, tv), *nx.descendants(graph, tv)}
+    return len(tv.consumers) == 1 and all(nx.descendants(graph, mma) <= in_line for mma in last_products(tv))
+
+
+def _held_as(dtype: DataType) -> DataType:
+    return dtype.stored if dtype.is_packed else dtype

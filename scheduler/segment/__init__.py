@@ -1,0 +1,1 @@
+"""Cuts a fusion into segments, each of which one scheduler can take."""
