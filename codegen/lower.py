@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.kernel_ir import Body, Buffer, Kernel, Parameter, Temp
@@ -15,9 +16,11 @@ from tilefuse.codegen.passes.pipelining import assign_roles, lower_rings, run_ah
 from tilefuse.codegen.passes.rings import make_rings
 from tilefuse.codegen.passes.synchronize import fence_wgmmas, place_ring_operations
 from tilefuse.codegen.passes.tidy import bound_variables, drop_unused, fold_control, name_subexpressions
+from tilefuse.codegen.printer.kernel_text import print_body
 from tilefuse.codegen.printer.names import identifier
 from tilefuse.codegen.rewrite import uses, walk
 from tilefuse.codegen.select.selection import select_instructions
+from tilefuse.fusion import debug
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
@@ -48,11 +51,13 @@ class Lowered:
 
 
 def lower(fusion: Fusion) -> Lowered:
+    debug.dump("schedule", fusion.name, fusion.__str__)
     context = Context(fusion)
     context.rings = make_rings(context)
     body: Body = ()
     for run_pass in PASSES:
         body = run_pass(body, context)
+        debug.dump(run_pass.__name__, fusion.name, partial(print_body, body))
 
     used = dict.fromkeys(name for stmt in walk(body) for name in uses(stmt))
     inputs = tuple(context.globals.get(tv) or context.scalars[tv] for tv in fusion.inputs)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilefuse.fusion.ir.nodes import Pointwise, Reduction, View, beneath_views
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, View
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import beneath, is_view
 
 _EXTREMES = ("maximum", "minimum")
 
@@ -23,19 +24,19 @@ def is_narrow(tv: TensorView) -> bool:
 
 
 def _applies(tv: TensorView, function: str) -> bool:
-    op = beneath_views(tv).definition
+    op = beneath(tv, is_view).definition
     return isinstance(op, Pointwise) and op.function == function
 
 
 def _shifts_of_log_sum(tv: TensorView) -> list[TensorView]:
     """If the tensor is `log(total) + shift`: the values that the shift may be."""
     while _applies(tv, "convert"):
-        tv = beneath_views(tv).operands[0]
-    terms = beneath_views(tv).operands if _applies(tv, "add") else ()
+        tv = beneath(tv, is_view).operands[0]
+    terms = beneath(tv, is_view).operands if _applies(tv, "add") else ()
     shifts = [term for term in terms if not _applies(term, "log")]
     if len(shifts) != 1:
         return []
-    return list(beneath_views(shifts[0]).operands[1:]) if _applies(shifts[0], "where") else shifts
+    return list(beneath(shifts[0], is_view).operands[1:]) if _applies(shifts[0], "where") else shifts
 
 
 def _commutes_with_rounding(tv: TensorView) -> bool:
@@ -43,7 +44,7 @@ def _commutes_with_rounding(tv: TensorView) -> bool:
         return isinstance(op, View) or is_extreme(tv)
     if op.function != "convert":
         return op.function in ("neg", "abs", *_EXTREMES)
-    source = beneath_views(tv.operands[0])
+    source = beneath(tv.operands[0], is_view)
     return is_narrow(source) or is_extreme(source)
 
 

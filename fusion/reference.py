@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import networkx as nx
 import numpy as np
 
 from tilefuse.fusion.casts import Array, round_to, widen
@@ -33,6 +32,7 @@ from tilefuse.fusion.ir.nodes import (
     View,
 )
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 
 
 def _trunc_divide(a: Array, b: Array) -> Any:
@@ -99,7 +99,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number], sizes: Mapping[Va
     """The outputs, as dense arrays, from what the inputs' memory holds. `sizes` has the derived ones too."""
     values = {tv: widen(data, tv.dtype) for tv, data in zip(fusion.inputs, inputs, strict=True)}
     values |= {tv: np.conj(values[tv]) for tv in fusion.inputs if isinstance(tv.memory, Conjugated)}
-    needed = set(fusion.outputs).union(*(nx.ancestors(fusion.graph, tv) for tv in fusion.outputs))
+    needed = set(backward_slice(fusion.outputs))
     readers = Counter([*fusion.outputs, *(operand for tv in needed for operand in tv.operands)])
     with np.errstate(all="ignore"):
         for tv in fusion.tensors:
@@ -163,7 +163,7 @@ def _positions(index: IndexMap, shape: tuple[int, ...], sizes: Mapping[Var, int]
 def _view(view: View, source: Array, shape: tuple[int, ...], sizes: Mapping[Var, int]) -> Any:
     valid = np.asarray(True if view.valid is None else _positions(view.valid, shape, sizes)[0] != 0)
     index = tuple(np.where(valid, i, 0) for i in _positions(view.index, shape, sizes))
-    assert all((i >= 0).all() for i in index), f"a {view.kind} reads before its source"
+    assert all((i >= 0).all() for i in index), "a view reads before its source"
     return (
         source[index] if view.valid is None else np.where(valid, source[index], source.dtype.type(view.fill))
     )

@@ -1,110 +1,84 @@
-"""Compiled kernels, kept in memory and on disk.
-
-An entry is one zip file, whose checksums expose a truncated or damaged one. It is published by renaming, so
-readers never see half of it, and writers need no lock. A folder that cannot be written only costs time.
-"""
+"""Cubins by their source: kept in memory and on disk, and compiled on threads while the caller goes on."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-import re
-import stat
-import uuid
-import zipfile
-import zlib
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import lru_cache
-from pathlib import Path
 
-from tilefuse.runtime import nvrtc
+from tilefuse.fusion.ir.fingerprint import digest
+from tilefuse.runtime import nvrtc, progress, store
 from tilefuse.runtime.nvrtc import Binary
 
-MAX_BYTES = 512 << 20  # about 10,000 matmul kernels
-# Looking through a full cache takes as long as a compile, so entries take turns by their hash: one in 32.
-_BYTES_FOR_EACH_TURN = 16 << 20
-_FORMAT = 1
-_SUFFIX = ".kernel"
-_NAME = re.compile(r"([0-9a-f]{64}|draft-[0-9a-f]{32})" + re.escape(_SUFFIX))
-_START = re.compile(rb"PK\x03\x04.{26}cubin|\Z", re.DOTALL)  # a crash may leave an entry empty
 
-
-def directory() -> Path:
-    if chosen := os.environ.get("TILEFUSE_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tilefuse"
-
-
-def entry_path(source: str, arch: str) -> Path:
-    identity = repr((_FORMAT, nvrtc.version(), nvrtc.OPTIONS, arch, source))
-    return directory() / "kernels" / (hashlib.sha256(identity.encode()).hexdigest() + _SUFFIX)
-
-
-def _load(path: Path) -> Binary | None:
-    try:
-        with zipfile.ZipFile(path) as entry:
-            found = Binary(entry.read("cubin"), entry.read("ptx").decode(), entry.read("log").decode())
-    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # eviction goes by last use
-    return found
-
-
-def _store(path: Path, compiled: Binary) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"draft-{uuid.uuid4().hex}{_SUFFIX}")  # if a crash leaves it, eviction takes it
-    try:
-        with zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as entry:
-            entry.writestr("cubin", compiled.cubin)
-            entry.writestr("ptx", compiled.ptx)
-            entry.writestr("log", compiled.log)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def entries() -> dict[Path, os.stat_result]:
-    """The files that this cache wrote, known by name and by content. The folder may hold a user's too."""
-    found = {}
-    for path in (directory() / "kernels").glob(f"*{_SUFFIX}"):
-        with contextlib.suppress(OSError):  # another process is evicting, or the file is not ours to read
-            status = path.lstat()
-            if _NAME.fullmatch(path.name) and stat.S_ISREG(status.st_mode):
-                with path.open("rb", buffering=0) as file:
-                    if _START.match(file.read(64)):
-                        found[path] = status
-    return found
-
-
-def _evict() -> None:
-    by_age = sorted((status.st_mtime_ns, status.st_size, path) for path, status in entries().items())
-    excess = sum(size for _, size, _ in by_age) - MAX_BYTES
-    for _, size, path in by_age:
-        if excess <= 0:
-            break
-        path.unlink(missing_ok=True)
-        excess -= size
+def entry_key(source: str, arch: str) -> str:
+    return digest(nvrtc.version(), nvrtc.OPTIONS, arch, source)
 
 
 def load_or_compile(source: str, arch: str) -> Binary:
-    path = entry_path(source, arch)
-    if (compiled := _load(path)) is None:
-        compiled = nvrtc.compile_source(source, arch)
-        with contextlib.suppress(OSError):
-            _store(path, compiled)
-            if int(path.stem, 16) % max(1, MAX_BYTES // _BYTES_FOR_EACH_TURN) == 0:
-                _evict()
+    key = entry_key(source, arch)
+    with contextlib.suppress(KeyError, ValueError):
+        found = store.KERNELS.load(key) or {}
+        return Binary(found["cubin"], found["ptx"].decode(), found["log"].decode())
+    compiled = nvrtc.compile_source(source, arch)
+    store.KERNELS.save(key, {"cubin": compiled.cubin, "ptx": compiled.ptx, "log": compiled.log})
     return compiled
 
 
 binary = lru_cache(maxsize=256)(load_or_compile)
 
 
-def in_parallel(jobs: Iterable[tuple[str, str]]) -> None:
-    """Bring each (source, arch) into the cache. The threads end with the call, so a later fork is safe."""
-    distinct = list(dict.fromkeys(jobs))
-    with ThreadPoolExecutor(max(1, min(len(distinct), os.cpu_count() or 1))) as pool:
-        list(pool.map(lambda job: binary(*job), distinct))
+class Batch:
+    """Kernels that NVRTC is compiling, each on a thread of its own.
+
+    NVRTC cannot be interrupted. The threads are daemons, so Ctrl-C stops the wait and the process at once.
+    """
+
+    def __init__(self) -> None:
+        self.futures: dict[tuple[str, str], Future[Binary]] = {}
+        self._cores = threading.Semaphore(os.cpu_count() or 1)
+
+    def start(self, source: str, arch: str) -> Future[Binary]:
+        if (source, arch) not in self.futures:
+            future = self.futures[source, arch] = Future()
+            threading.Thread(
+                target=self._build, args=(future, source, arch), name="nvrtc", daemon=True
+            ).start()
+        return self.futures[source, arch]
+
+    def _build(self, future: Future[Binary], source: str, arch: str) -> None:
+        with self._cores:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(binary(source, arch))
+                except Exception as error:
+                    future.set_exception(error)
+
+    def cancel(self) -> None:
+        """Drops the kernels that have not been started."""
+        for future in self.futures.values():
+            future.cancel()
+
+
+_batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
+
+
+@contextlib.contextmanager
+def batch() -> Iterator[Batch]:
+    """Waits at its end for all that was started in it, unless it lies within another batch."""
+    if (outer := _batch.get()) is not None:
+        yield outer
+        return
+    token = _batch.set(own := Batch())
+    try:
+        yield own
+        for done, future in enumerate(own.futures.values()):
+            progress.update(f"NVRTC has compiled {done} of {len(own.futures)} kernels")
+            future.result()
+    finally:
+        _batch.reset(token)
+        own.cancel()

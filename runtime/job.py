@@ -5,13 +5,11 @@ A slot holds a tensor's address or a scalar. The inputs come first, then the out
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp
-from tilefuse.codegen.printer.cuda import print_cuda
 from tilefuse.fusion.index.expr import Var
 from tilefuse.runtime.views import View
 
@@ -21,20 +19,29 @@ Runner: TypeAlias = Callable[[list[Any]], list[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """A kernel, and the architecture that its cubin is built for."""
+    """A lowered kernel. One that was loaded from disk for a card has no body, only its source."""
 
     kernel: Kernel
-    build_arch: str
-
-    @cached_property
-    def source(self) -> str:
-        return print_cuda(self.kernel)
+    build_arch: str  # of its cubin
+    source: str
+    operands: tuple[Buffer | Temp, ...] = ()  # its fusion's inputs and outputs, whether or not it takes them
+    variables: tuple[Var, ...] = ()  # its fusion's sizes and strides
+    key: str = ""  # of its entry on disk
 
 
 @dataclass(frozen=True)
 class Stage:
     code: Code
     slots: tuple[tuple[Buffer | Temp, int], ...]
+    sizes: tuple[tuple[Var, Var], ...] = ()  # each variable of the kernel, with the job's that it stands for
+
+    @staticmethod
+    def of(code: Code, slots: Sequence[int], sizes: Sequence[Var]) -> Stage:
+        pairs = zip(code.operands, slots, strict=True)
+        return Stage(code, tuple(pairs), tuple(zip(code.variables, sizes, strict=True)))
+
+    def own_sizes(self, sizes: Mapping[Var, int]) -> dict[Var, int]:
+        return {own: sizes[var] for own, var in self.sizes}
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,7 @@ class Launch:
                 case Temp():
                     self._scalars.append((cell.view(parameter.dtype.numpy), slots[parameter]))
                 case Var():
-                    cell.view(f"int{kernel.index_bits}")[0] = self._values[parameter]
+                    cell.view(f"int{kernel.index_bits}")[0] = self._values[parameter.origin]
                 case TensorMap(buffer=buffer):
                     offset = algebra.evaluate(parameter.offset, self._values) * buffer.dtype.bits // 8
                     self._maps.append(_MapCell(parameter, slots[buffer], offset, cell.ctypes.data))

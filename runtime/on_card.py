@@ -92,7 +92,7 @@ class CardRunner:
             kernel, slots = stage.code.kernel, dict(stage.slots)
             function = launch.load(self._card, stage.code, is_transient=job.is_transient)
             self._transient += [function] * job.is_transient
-            values = launch.host_values(kernel, function, job.sizes)
+            values = launch.host_values(kernel, function, stage.own_sizes(job.sizes))
             for needed in kernel.scratch:
                 region = self._zeroed if needed.zeroed else self._workspace
                 region.add(slot, algebra.evaluate(needed.size, values) * needed.buffer.dtype.bytes)

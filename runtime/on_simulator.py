@@ -89,7 +89,10 @@ class SimulatorRunner:
         contents = self._memories(addresses)
         for stage in job.stages:
             buffers = {name: contents[slot] for name, slot in stage.slots if isinstance(name, Buffer)}
-            values: dict[Any, Any] = {**job.sizes, RESIDENT_CLUSTERS: observation.resident_clusters}
+            values: dict[Any, Any] = {
+                **stage.own_sizes(job.sizes),
+                RESIDENT_CLUSTERS: observation.resident_clusters,
+            }
             values |= {name: contents[slot] for name, slot in stage.slots if isinstance(name, Temp)}
             observation.reports.append(simulate(stage.code.kernel, buffers, values, seed=observation.seed))
         for position, (slot, view) in enumerate(zip(job.output_slots, job.outputs, strict=True)):

@@ -1,17 +1,19 @@
-"""What the schedulers hand to the compile driver: scheduled fusions in order, and the memory between them."""
+"""A plan: the kernels that compute a fusion, in order, and the memory between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.ir.fingerprint import Fingerprint, digest, fingerprint
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
-
-if TYPE_CHECKING:
-    from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.rejections import Feature, Reason, Rejection
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Options:
     schedule: Callable[[Fusion], object] | None = None
     fuse: Literal["auto", "always", "never"] = "auto"
     allow_tf32: bool = False
+    keeps_names: bool = True  # or else kernels number their tensors, so that more programs share them
 
 
 @dataclass(frozen=True)
@@ -41,24 +44,53 @@ Slot: TypeAlias = Input | Output | Temporary
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """One kernel. Plans that need the same kernel share one `fusion`, so it is lowered once."""
+class KernelPlan:
+    """All that decides one kernel: its mathematics, a function that schedules it, and that one's choice."""
 
-    fusion: Fusion  # scheduled; its name is the kernel's
-    inputs: tuple[Slot, ...]  # one for each of fusion.inputs
-    outputs: tuple[Slot, ...]
+    fusion: Fusion  # unscheduled
+    schedule: Callable[[Fusion, Any], None]
+    choice: Hashable  # a frozen record, whose `repr` is the same in every process
     params: MatmulParams | None = None
-    reason: str = ""  # why the kernel ends where it does
-    workspace_bytes: tuple[Expr, ...] = ()  # of the plan's last temporaries, which only this segment uses
-    fused: str = ""  # what the kernel does beyond a matmul and a pointwise epilogue, and why
-    names: tuple[str, ...] = ()  # of its inputs and outputs, if `fusion` was made for other tensors
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.fusion)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal, in any process, for plans that give the same CUDA."""
+        recipe = f"{self.schedule.__module__}.{self.schedule.__qualname__}"
+        return digest(self.fingerprint.digest, self.fingerprint.names, recipe, repr(self.choice))
+
+    @cached_property
+    def scheduled(self) -> Fusion:
+        """A scheduled copy of the fusion. Its name is the kernel's."""
+        fusion = copy_fusion(self.fusion)
+        self.schedule(fusion, self.choice)
+        return fusion
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One launch. Equal segments share a `kernel`, and each gives it its own tensors and sizes."""
+
+    kernel: KernelPlan
+    inputs: tuple[Slot, ...]  # one for each of the kernel's
+    outputs: tuple[Slot, ...]
+    sizes: tuple[Var, ...]  # the plan's variable for each that the kernel's fingerprint lists
+    names: tuple[str, ...]  # of what lies in the slots
+    cuts: tuple[Rejection, ...] = ()  # why the kernel ends where it does
+    fused: tuple[tuple[Feature, Reason], ...] = ()
+
+    @property
+    def fusion(self) -> Fusion:
+        return self.kernel.scheduled
 
     @property
     def operands(self) -> list[tuple[TensorView, Slot, str]]:
         """The inputs and then the outputs, each with its place and the name of what lies there."""
         tensors = [*self.fusion.inputs, *self.fusion.outputs]
-        names = self.names or [tv.name for tv in tensors]
-        return list(zip(tensors, (*self.inputs, *self.outputs), names, strict=True))
+        return list(zip(tensors, (*self.inputs, *self.outputs), self.names, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +100,13 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
-class MatmulSegment:
-    """One matmul with the work that is fused to it, at given sizes, before its kernel is chosen."""
+class Tunable:
+    """A segment at given sizes, before its kernel is chosen."""
 
     fusion: Fusion  # unscheduled
     sizes: Mapping[Var, int]
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
     candidates: Mapping[str, MatmulParams]  # by kernel name, the cost model's best first
-    steps: Callable[[MatmulParams], tuple[Step, ...]]  # any other slot in them is a temporary of their own
+    plan: Callable[[MatmulParams], Plan]  # of this segment alone
 
 
-Chooser: TypeAlias = Callable[[MatmulSegment], "MatmulParams"]  # takes the cost model's place
+Chooser: TypeAlias = Callable[[Tunable], MatmulParams]  # takes the cost model's place

@@ -1,7 +1,9 @@
-"""From a fusion and its sizes to a plan: scheduled kernels, in order, and the memory between them.
+"""The search for a plan: which kernels compute a fusion at given sizes.
 
-The planner first fuses all that can be fused. Where that leaves a matmul with no legal kernel, or one that
-the cost model finds slower than the same work cut apart, it gives that feature up there and cuts again.
+The planner runs the graph passes, and first fuses all that can be fused. Where that leaves a matmul with no
+legal kernel, or with one that the cost model finds slower than the same work cut apart, it disables that
+feature there and cuts again. Graphs with one fingerprint are one object, so a model's equal layers are cut,
+priced and scheduled once.
 """
 
 from __future__ import annotations
@@ -9,165 +11,305 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache, partial, reduce
-from typing import TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, reduce
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
+from tilefuse.fusion.ir.fingerprint import fingerprint
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.target.gpu import Gpu
-from tilefuse.scheduler.analysis.access import Sizes, innermost_axes, innermost_logical_axis
-from tilefuse.scheduler.analysis.specialize import copy_fusion
-from tilefuse.scheduler.features import FASTER, NO_ROOM, SLOWER, SWITCHED_OFF, Feature
-from tilefuse.scheduler.kernels import CACHE_ENTRIES, Kernels
-from tilefuse.scheduler.passes.matmul_patterns import respelled
-from tilefuse.scheduler.passes.simplify import LongReduction, is_empty, simplified
-from tilefuse.scheduler.plan import Chooser, Input, Options, Output, Plan, Step, Temporary
+from tilefuse.scheduler.analysis.access import is_empty, volume
+from tilefuse.scheduler.analysis.layouts import allocated_bytes
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.passes.numbering import number_names
+from tilefuse.scheduler.passes.pipeline import Pipeline, checked
+from tilefuse.scheduler.passes.split_reductions import LongReductions, Pieces
+from tilefuse.scheduler.plan import (
+    Chooser,
+    Input,
+    KernelPlan,
+    Options,
+    Output,
+    Plan,
+    Slot,
+    Step,
+    Temporary,
+    Tunable,
+)
+from tilefuse.scheduler.protocol import SegmentKind, Stages
+from tilefuse.scheduler.rejections import Feature, Reason, Rejection
+from tilefuse.scheduler.schedulers import CACHE_ENTRIES, Kernels
 from tilefuse.scheduler.segment.extract import Segment, extract
-from tilefuse.scheduler.segment.groups import Group, is_on_tensor_cores
-from tilefuse.scheduler.segment.operands import Probe
-from tilefuse.scheduler.segment.segmenter import Segmenter
-from tilefuse.scheduler.segment.siblings import equal_widths, rival_widths
-from tilefuse.scheduler.twins import Pool
-
-__all__ = ["CACHE_ENTRIES", "Planner"]
-
-Pieces: TypeAlias = tuple[int | None, ...]  # for each reduction, the length of the pieces that it is done in
-Apart: TypeAlias = dict[tuple[TensorView, Feature], str]  # why a product goes without a feature
+from tilefuse.scheduler.segment.groups import Refusals
+from tilefuse.scheduler.segment.operands import Operand
+from tilefuse.scheduler.segment.segmenter import segment
+from tilefuse.scheduler.sizes import SizeClass
 
 
+class _Graph:
+    """A fusion, with all that the search remembers of it."""
+
+    def __init__(self, fusion: Fusion, kind: SegmentKind, options: Options) -> None:
+        self.fusion, self._kind, self._options = fusion, kind, options
+        self.partitions: deque[tuple[Hashable, _Partition]] = deque(maxlen=CACHE_ENTRIES)
+
+    @cached_property
+    def long_reductions(self) -> LongReductions:
+        return LongReductions(self.fusion, self._options)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return Kernels(self.fusion, self._kind, self._options)
+
+
+@dataclass(frozen=True, eq=False)
+class _Use:
+    """A segment, as a use of the graph that all equal segments share."""
+
+    segment: Segment
+    graph: _Graph
+    variables: Mapping[Var, Var]  # the segment's own, by the graph's
+
+
+@dataclass(frozen=True, eq=False)
 class _Partition:
-    """One way to cut the fusion."""
+    """One way to cut a graph."""
 
-    def __init__(
-        self,
-        segments: list[Segment],
-        pool: Pool,
-        temporary_bytes: tuple[Expr, ...] = (),
-        probes: Sequence[tuple[Probe, bool]] = (),
-        originals: Mapping[TensorView, TensorView] | None = None,
-    ) -> None:
-        """`originals` are the planner's own tensors, by the copies that were cut."""
-        spare = Temporary(len(temporary_bytes))
-        self.kernels = [pool.twin(segment, spare) for segment in segments]
-        self.originals = originals or {}
-        self._probes = probes
-        self._temporary_bytes = temporary_bytes
-        self._cached_plan = lru_cache(CACHE_ENTRIES)(self._plan)
+    uses: Sequence[_Use]
+    temporary_bytes: tuple[Expr, ...] = ()
+    probes: Sequence[
+        tuple[Operand, bool]
+    ] = ()  # the layouts that were tried, and whether each could be loaded
+    unsplit: frozenset[TensorView] = frozenset()  # long reductions that no epilogue took
 
-    def _plan(self, steps: tuple[Step, ...]) -> Plan:
-        needs = itertools.zip_longest(*(step.workspace_bytes for step in steps), fillvalue=ZERO)
-        return Plan(steps, (*self._temporary_bytes, *(reduce(algebra.maximum, sizes) for sizes in needs)))
-
-    def holds(self, sizes: Sizes) -> bool:
-        """Whether the same operands can be loaded as they are."""
-        return all((probe.obstacle(sizes) is None) == answer for probe, answer in self._probes)
-
-    def plan(self, sizes: Sizes, chooser: Chooser | None) -> Plan:
-        steps = (step for kernels in self.kernels for step in kernels.steps(sizes, chooser))
-        return self._cached_plan(tuple(steps))
-
-
-def _planning(totals: Fusion) -> Callable[[Sizes], Plan]:
-    return Planner(totals, totals.gpu, Options()).plan
+    def holds(self, sizes: SizeClass) -> bool:
+        return all((operand.obstacle(sizes) is None) == answer for operand, answer in self.probes)
 
 
 class Planner:
-    """Plans one fusion for any sizes. Sizes that lead to the same decisions get the same `Plan` object."""
+    """Plans one fusion for any sizes. The plan is a function of the sizes alone."""
 
-    def __init__(self, fusion: Fusion, gpu: Gpu, options: Options, without: Sequence[Feature] = ()) -> None:
-        self._gpu, self._options = gpu, options
-        self._pool = Pool(lambda segment, spare: Kernels(segment, options, spare, _planning))
-        self._without = tuple(Feature if options.fuse == "never" else without)
-        self._partitions: deque[tuple[Hashable, _Partition]] = deque(maxlen=CACHE_ENTRIES)
-        self._fusion = simplified(fusion) if options.schedule is None else copy_fusion(fusion)
-        self._fusion.gpu = gpu
-        self._long: dict[TensorView, LongReduction] = {}
-        self._rivals: list[tuple[Var, Var]] = []
-        self._cut_form = lru_cache(CACHE_ENTRIES)(self._planner_without)
-        if options.schedule is None:
-            self._fusion = respelled(self._fusion, options)
-            self._find_long_reductions()
-            self._rivals = rival_widths(self._fusion)
+    def __init__(self, fusion: Fusion, options: Options) -> None:
+        self._fusion, self._options = fusion, options
+        self._shared: dict[Hashable, tuple[_Graph, tuple[Var, ...]]] = {}
+        self._pipeline = lru_cache(CACHE_ENTRIES)(lambda fusion: Pipeline(fusion, options))
+        self._graph = lru_cache(CACHE_ENTRIES)(lambda fusion: _Graph(fusion, SegmentKind.Whole, options))
 
-    def plan(self, sizes: Sizes, chooser: Chooser | None = None) -> Plan:
-        return self._best(sizes).plan(sizes, chooser)
+    def plan(self, sizes: SizeClass, chooser: Chooser | None = None) -> Plan:
+        return _Search(self, self._options, chooser).plan(self._fusion, sizes)
 
-    def microseconds(self, sizes: Sizes) -> float:
-        return sum(kernels.first.microseconds(sizes) for kernels in self._best(sizes).kernels)
+    def prepared(self, fusion: Fusion, sizes: SizeClass) -> _Graph:
+        """The fusion after the graph passes."""
+        graph: _Graph = self._graph(self._pipeline(fusion).at(sizes))
+        return graph
 
-    def _best(self, sizes: Sizes) -> _Partition:
-        apart: Apart = {(tv, feature): SWITCHED_OFF for feature in self._without for tv in self._fusion.mmas}
+    def share(self, segment: Segment) -> _Use:
+        found, fusion = fingerprint(segment.fusion), segment.fusion
+        if (key := (found.digest, segment.kind)) not in self._shared:
+            variables = found.variables
+            if not self._options.keeps_names:
+                fusion, variables = number_names(fusion, variables)
+            self._shared[key] = _Graph(fusion, segment.kind, self._options), variables
+        graph, variables = self._shared[key]
+        return _Use(segment, graph, dict(zip(variables, found.variables, strict=True)))
+
+
+class _Search:
+    """One planning. It remembers each answer by the graph and its sizes."""
+
+    def __init__(self, planner: Planner, options: Options, chooser: Chooser | None) -> None:
+        self._planner, self._options, self._chooser = planner, options, chooser
+        self._regrets: dict[Hashable, tuple[Feature, Rejection] | None] = {}
+        self._plans: dict[Hashable, Plan] = {}
+
+    def plan(self, fusion: Fusion, sizes: SizeClass) -> Plan:
+        disabled = tuple(Feature) if self._options.fuse == "never" else ()
+        partition = self._best(self._planner.prepared(fusion, sizes), sizes, disabled)
+        steps: list[Step] = []
+        workspaces = []  # each segment's own temporaries, which all start at the same one
+        for use in partition.uses:
+            own = self._segment_plan(use.graph, sizes.renamed(use.variables))
+            steps += self._placed(use, own, len(partition.temporary_bytes))
+            workspaces.append([_in_variables(size, use.variables) for size in own.temporary_bytes])
+        needs = (reduce(algebra.maximum, each) for each in itertools.zip_longest(*workspaces, fillvalue=ZERO))
+        return Plan(tuple(steps), (*partition.temporary_bytes, *needs))
+
+    # Where to cut
+
+    def _best(self, graph: _Graph, sizes: SizeClass, disabled: tuple[Feature, ...]) -> _Partition:
+        if self._options.schedule is not None:
+            return _whole(graph)
+        switched_off, long = Rejection(Reason.SwitchedOff), graph.long_reductions
+        refused = {(mma, feature): switched_off for feature in disabled for mma in graph.fusion.mmas}
+        pieces = long.pieces(sizes)
+        split = long.outside_epilogues(pieces, refused)
         while True:
-            partition = self._partition(sizes, apart)
+            partition = self._partition(graph, sizes, pieces, split, refused)
             regrets = {
-                (partition.originals[product], regret[0]): regret[1]
-                for kernels in partition.kernels
-                if (regret := self._regret(kernels.first, sizes))
-                for product in kernels.segment.products
+                (product, regret[0]): regret[1]
+                for use in partition.uses
+                if use.segment.features and (regret := self._regret(use, sizes, disabled))
+                for product in use.segment.products
             }
-            if not regrets:
+            if not regrets and not partition.unsplit:
                 return partition
-            assert not regrets.keys() <= apart.keys()
-            apart |= regrets
+            assert partition.unsplit or not regrets.keys() <= refused.keys()
+            refused |= regrets
+            split |= partition.unsplit | long.outside_epilogues(pieces, refused)
 
-    def _regret(self, kernels: Kernels, sizes: Sizes) -> tuple[Feature, str] | None:
-        """A feature that the segment is better off without, and why."""
-        features = kernels.segment.features
-        try:
-            fused = kernels.microseconds(sizes) if features else 0.0
-        except ScheduleError:
-            return features[0], NO_ROOM
-        for feature in (feature for feature in features if kernels.reason_for(feature) == FASTER):
-            with contextlib.suppress(ScheduleError):  # the user's parameters may suit only the fused kernel
-                if self._cut_form(kernels.segment, feature).microseconds(sizes) < fused:
-                    return feature, SLOWER
-        return None
-
-    def _planner_without(self, segment: Segment, feature: Feature) -> Planner:
-        return Planner(segment.fusion, self._gpu, self._options, (*self._without, feature))
-
-    def _partition(self, sizes: Sizes, apart: Apart) -> _Partition:
-        pieces = tuple(long.piece(sizes, self._gpu) for long in self._long.values())
-        equal = equal_widths(self._rivals, sizes)
-        key = pieces, frozenset(equal.items()), frozenset(apart.items())
-        for known, partition in tuple(self._partitions):
+    def _partition(
+        self, graph: _Graph, sizes: SizeClass, pieces: Pieces, split: frozenset[TensorView], refused: Refusals
+    ) -> _Partition:
+        key = tuple(pieces.items()), split, frozenset(refused.items())
+        for known, partition in tuple(graph.partitions):
             if known == key and partition.holds(sizes):
                 return partition
-        is_by_hand = self._options.schedule is not None
-        partition = self._whole() if is_by_hand else self._cut(pieces, equal, apart, sizes)
-        self._partitions.append((key, partition))
+        new = graph.long_reductions.split(pieces, split)
+        checked("split_long_reductions", new.fusion)
+        refusals = {(new.copies[mma], feature): why for (mma, feature), why in refused.items()}
+        long = {new.copies[tv] for tv in pieces if tv not in split}
+        cuts = segment(new.fusion, self._options, sizes, new.partials, long, refusals)
+        originals = {copy: tv for tv, copy in new.copies.items()}
+        segments, temporary_bytes = extract(cuts)
+        uses = [
+            self._planner.share(replace(each, products=tuple(originals[mma] for mma in each.products)))
+            for each in segments
+        ]
+        partition = _Partition(
+            uses, temporary_bytes, cuts.probes, frozenset(originals[tv] for tv in cuts.unsplit)
+        )
+        graph.partitions.append((key, partition))
         return partition
 
-    def _find_long_reductions(self) -> None:
-        tensors = self._fusion.tensors
-        innermost = innermost_axes(tensors)
-        for tv in tensors:
-            if tv.reduction_axes and not is_on_tensor_cores(tv, self._options):
-                axis = innermost_logical_axis(tv, innermost)
-                place = None if axis is None else tv.logical.index(axis)
-                self._long[tv] = LongReduction(tv, place, self._options.params)
+    def _regret(
+        self, use: _Use, outer: SizeClass, disabled: tuple[Feature, ...]
+    ) -> tuple[Feature, Rejection] | None:
+        """A feature that the segment is better off without, and why."""
+        sizes = outer.renamed(use.variables)
+        if (key := (use.graph, sizes.key, disabled, use.segment.features)) not in self._regrets:
+            self._regrets[key] = next(self._unprofitable(use, sizes, disabled), None)
+        return self._regrets[key]
 
-    def _cut(self, pieces: Pieces, equal: Mapping[Var, Expr], apart: Apart, sizes: Sizes) -> _Partition:
-        twins: dict[TensorView, TensorView] = {}
-        fusion = copy_fusion(self._fusion, equal, twins)
-        splits = {
-            twins[tv]: partial(long.split, piece=piece)
-            for (tv, long), piece in zip(self._long.items(), pieces, strict=True)
-            if piece is not None
-        }
-        refused = {(twins[tv], feature): why for (tv, feature), why in apart.items()}
-        cuts = Segmenter(fusion, self._options, sizes, splits, refused)
-        segments, temporary_bytes = extract(fusion, cuts.groups, cuts.stored)
-        originals = {twin: tv for tv, twin in twins.items()}
-        return _Partition(segments, self._pool, temporary_bytes, cuts.probes, originals)
+    def _unprofitable(
+        self, use: _Use, sizes: SizeClass, disabled: tuple[Feature, ...]
+    ) -> Iterator[tuple[Feature, Rejection]]:
+        try:
+            fused = _microseconds(use.graph, sizes)
+        except ScheduleError as error:
+            yield use.segment.features[0], Rejection(Reason.NoRoom, error=error.message)
+            return
+        for feature, reason in self._reasons(use.segment):
+            if reason is Reason.Faster:
+                with contextlib.suppress(
+                    ScheduleError
+                ):  # the user's parameters may suit only the fused kernel
+                    parts = self._best(use.graph, sizes, (*disabled, feature)).uses
+                    if (
+                        sum(_microseconds(part.graph, sizes.renamed(part.variables)) for part in parts)
+                        < fused
+                    ):
+                        yield feature, Rejection(Reason.Slower)
 
-    def _whole(self) -> _Partition:
-        fusion = self._fusion
-        inputs = tuple(Input(n) for n in range(len(fusion.inputs)))
-        outputs = tuple(Output(n) for n in range(len(fusion.outputs)))
-        segments = [] if all(map(is_empty, fusion.outputs)) else [Segment(fusion, Group, inputs, outputs)]
-        return _Partition(segments, self._pool)
+    def _reasons(self, segment: Segment) -> Iterator[tuple[Feature, Reason]]:
+        """Why the segment has each of its features. Only the cost model's reason can be overruled."""
+        for feature in segment.features:
+            if self._options.fuse == "always":
+                yield feature, Reason.Forced
+            elif feature is Feature.Reductions and not _writes_product(segment.fusion):
+                yield feature, Reason.Unwritten
+            else:
+                yield feature, Reason.Faster
+
+    # Which kernels to run
+
+    def _segment_plan(self, graph: _Graph, sizes: SizeClass) -> Plan:
+        """The plan of one segment, in its own slots and variables."""
+
+        def with_params(params: MatmulParams | None) -> Plan:
+            return self._joined(graph.fusion, graph.kernels.stages(sizes, params), sizes)
+
+        if (key := (graph, sizes.key)) not in self._plans:
+            params = self._options.params
+            if self._chooser is not None and (candidates := graph.kernels.scheduler(sizes).candidates(sizes)):
+                params = self._chooser(Tunable(graph.fusion, sizes, candidates, with_params))
+            self._plans[key] = with_params(params)
+        return self._plans[key]
+
+    def _joined(self, segment: Fusion, stages: Stages, sizes: SizeClass) -> Plan:
+        """The first kernel, then those that finish its reductions."""
+        first, second = stages.first, stages.second
+        if second is None:
+            return _alone(first)
+        work = second.work
+        rest = _alone(work) if isinstance(work, KernelPlan) else self.plan(work, sizes)
+        inputs = tuple(map(Input, range(len(segment.inputs))))
+        early = [Output(n) for n in range(len(segment.outputs)) if n not in second.outputs]
+        partials = first.fusion.outputs[len(early) :]
+        spare = tuple(map(Temporary, range(len(partials))))
+        (step,) = _alone(first).steps
+        step = replace(step, outputs=(*early, *spare), cuts=(second.reason,))
+        moved = (
+            _moved(each, (*inputs, *spare), [*map(Output, second.outputs)], len(spare)) for each in rest.steps
+        )
+        return Plan((step, *moved), (*map(allocated_bytes, partials), *rest.temporary_bytes))
+
+    def _placed(self, use: _Use, own: Plan, first_temporary: int) -> Iterator[Step]:
+        """A shared segment's steps, with the slots, sizes, names and reasons of one use."""
+        segment = use.segment
+        tensors = (*segment.fusion.inputs, *segment.fusion.outputs)
+        names = {slot: tv.name for slot, tv in zip((*segment.inputs, *segment.outputs), tensors, strict=True)}
+        for step in own.steps:
+            is_first = step is own.steps[0]
+            new = _moved(step, segment.inputs, segment.outputs, first_temporary)
+            cuts = (why for slot, why in segment.cuts if slot in new.outputs)
+            yield replace(
+                new,
+                sizes=tuple(use.variables[var] for var in step.sizes),
+                names=tuple(map(names.get, (*new.inputs, *new.outputs), step.names)),
+                cuts=(*segment.notes * is_first, *cuts, *step.cuts),
+                fused=tuple(self._reasons(segment)) if is_first else (),
+            )
+
+
+def _microseconds(graph: _Graph, sizes: SizeClass) -> float:
+    return graph.kernels.scheduler(sizes).microseconds(sizes)
+
+
+def _writes_product(segment: Fusion) -> bool:
+    size = volume(segment.mmas[0].axes)
+    return any(algebra.exact_quotient(volume(out.axes), size) is not None for out in segment.outputs)
+
+
+def _whole(graph: _Graph) -> _Partition:
+    """A partition of one segment, or of none if there is nothing to write."""
+    fusion = graph.fusion
+    if all(map(is_empty, fusion.outputs)):
+        return _Partition([])
+    inputs, outputs = map(Input, range(len(fusion.inputs))), map(Output, range(len(fusion.outputs)))
+    whole = Segment(fusion, SegmentKind.Whole, tuple(inputs), tuple(outputs))
+    return _Partition([_Use(whole, graph, {var: var for var in fingerprint(fusion).variables})])
+
+
+def _alone(kernel: KernelPlan) -> Plan:
+    fusion = kernel.fusion
+    inputs, outputs = map(Input, range(len(fusion.inputs))), map(Output, range(len(fusion.outputs)))
+    names = tuple(tv.name for tv in (*fusion.inputs, *fusion.outputs))
+    return Plan((Step(kernel, tuple(inputs), tuple(outputs), kernel.fingerprint.variables, names),))
+
+
+def _moved(step: Step, inputs: Sequence[Slot], outputs: Sequence[Slot], first_temporary: int) -> Step:
+    """A step of an inner plan, in the slots of the plan around it."""
+
+    def outer(slot: Slot) -> Slot:
+        if isinstance(slot, Temporary):
+            return Temporary(first_temporary + slot.position)
+        return (inputs if isinstance(slot, Input) else outputs)[slot.position]
+
+    return replace(step, inputs=tuple(map(outer, step.inputs)), outputs=tuple(map(outer, step.outputs)))
+
+
+def _in_variables(e: Expr, variables: Mapping[Var, Var]) -> Expr:
+    return algebra.substitute(e, {var: variables[var.origin] for var in e.vars})

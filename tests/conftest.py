@@ -1,10 +1,12 @@
 import gc
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tilefuse import plan_cache
 from tilefuse.runtime import driver
 
 settings.register_profile(
@@ -64,6 +66,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _patched_compilers_get_their_own_plans(request):
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr(plan_cache, "COMPILER_VERSION", uuid.uuid4().hex)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_kernel_cache(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
@@ -71,4 +79,5 @@ def _private_kernel_cache(tmp_path_factory):
         folder = folder.parent  # the workers of one run share their kernels
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEFUSE_CACHE_DIR", str(folder / "kernel-cache"))
+        patch.setenv("TILEFUSE_VERIFY", "1")
         yield

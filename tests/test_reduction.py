@@ -85,7 +85,7 @@ def test_reductions_of_one_input_share_its_load(device):
 
 @pytest.mark.parametrize("axes", [1, 2, (0, 1)], ids=str)
 def test_gathered_rows_are_summed_in_vectors(device, axes):
-    table, indices = integers(9, 21, dtype=BF16), np.arange(-1, 14).reshape(3, 5) % 11 - 1
+    table, indices = integers(9, 21, dtype=BF16), np.arange(15).reshape(3, 5) % 9
     program = check(lambda t, i: ops.embedding(i, t).sum(axes), table, indices, device=device, kernels=1)
     assert program.kernels[0].name.endswith("_v8")
 

@@ -12,10 +12,10 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Pointwise
 from tilefuse.fusion.ir.tensor import Strided
 from tilefuse.fusion.schedule.parallel import ParallelType
-from tilefuse.fusion.target.gpu import typical_gpu
 from tilefuse.runtime.on_simulator import observe
 from tilefuse.scheduler.plan import Options
 from tilefuse.scheduler.planner import Planner
+from tilefuse.scheduler.sizes import SizeClass
 
 BF16 = ml_dtypes.bfloat16
 
@@ -109,10 +109,14 @@ def test_the_same_decisions_give_the_same_plan():
     fusion, memory = Fusion(), Strided.dense((m, n))
     x = fusion.add_input("x", (m, n), DataType.Half, memory)
     fusion.add_output(fusion.add(Pointwise("neg", (x,)), (m, n), DataType.Half), memory)
-    planner = Planner(fusion, typical_gpu("sm_90a"), Options())
-    assert len({planner.plan({m: rows, n: 64}) for rows in range(2, 200)}) == 1
-    assert planner.plan({m: 8, n: 64}) is planner.plan({m: 8, n: 4096})
-    assert planner.plan({m: 8, n: 64}) is not planner.plan({m: 8, n: 63})
+    planner = Planner(fusion, Options())
+
+    def kernel(rows, columns):
+        (step,) = planner.plan(SizeClass({m: rows, n: columns})).steps
+        return step.kernel
+
+    assert len({kernel(rows, 64) for rows in range(2, 200)}) == 1
+    assert kernel(8, 64) is kernel(8, 4096) is not kernel(8, 63)
 
 
 def test_a_schedule_by_hand_replaces_the_segmenter(device):

@@ -1,27 +1,40 @@
-"""The compile driver: a fusion and its sizes become a plan, and the plan's steps become code."""
+"""The compile driver: a fusion and its sizes become a plan, and the plan's steps become code.
+
+It looks in memory, then on disk, and only then plans and lowers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache, partial
 
-from tilefuse.codegen.kernel_ir import Buffer, Temp
+from tilefuse import plan_cache
 from tilefuse.codegen.lower import lower
+from tilefuse.codegen.printer.cuda import print_cuda
 from tilefuse.codegen.select.tma import check_tensor_maps
 from tilefuse.fusion.errors import Error, ScheduleError
 from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.fingerprint import fingerprint
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.nodes import mma_of
+from tilefuse.fusion.ir.rewrite import copy_fusion
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.options import Options, Target
-from tilefuse.runtime import cache
+from tilefuse.plan_cache import Launches
+from tilefuse.runtime import cache as cubins
+from tilefuse.runtime import progress
 from tilefuse.runtime.job import Code, Stage
+from tilefuse.runtime.progress import logger
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.passes import planar_complex
-from tilefuse.scheduler.plan import Chooser, Input, MatmulSegment, Output, Plan, Slot, Step
-from tilefuse.scheduler.planner import CACHE_ENTRIES, Planner
-from tilefuse.scheduler.storage import storable
+from tilefuse.scheduler.plan import Chooser, Input, KernelPlan, Output, Plan, Slot, Step, Tunable
+from tilefuse.scheduler.planner import Planner
+from tilefuse.scheduler.schedulers import CACHE_ENTRIES
+from tilefuse.scheduler.sizes import SizeClass
+from tilefuse.trace_cache import remember
+from tilefuse.tuning import store as winners
 from tilefuse.tuning.tuner import Tuner
 
 
@@ -33,31 +46,49 @@ class InternalError(Error):
 
 @dataclass(frozen=True)
 class Compiled:
-    plan: Plan
-    stages: tuple[Stage, ...]  # one for each step
+    launches: Launches
+    sizes: Mapping[Var, int]
+    # The plan, and a kernel with all that lowering knows of it. After a hit on disk, these are made again.
+    plan: Callable[[], Plan]
+    lowered: Callable[[KernelPlan], Code]
     awaits_tuning: bool = False  # a graph capture kept the tuner from running
-    sizes: Mapping[Var, int] = field(default_factory=dict)  # that the plan was chosen for
 
 
 class Compiler:
     """Compiles one fusion for one target, at any sizes."""
 
-    def __init__(self, fusion: Fusion, target: Target, options: Options) -> None:
-        self._fusion, self._target, self._options = fusion, target, options
-        with self._own_faults():
-            self._storable = storable(fusion, target.gpu)
-            self._complex = planar_complex.candidates(self._storable, target.gpu, options.for_planner)
-        self._cached_planner = lru_cache(CACHE_ENTRIES)(self._planner)
-        # The planner gives the same objects for the same decisions.
-        self._cached_build = lru_cache(CACHE_ENTRIES)(self._build)
-        self._cached_lower = lru_cache(CACHE_ENTRIES)(self._lower)
+    def __init__(self, fusion: Fusion, target: Target, options: Options, *, is_region: bool = False) -> None:
+        """A region is part of a model: its sizes fall into classes, and its names mean nothing to users."""
+        self._fusion, self._target, self._options, self._is_region = fusion, target, options, is_region
+        self._planning = options.for_planner(keeps_names=not is_region)
+        self._fingerprint = fingerprint(fusion, map(fusion.sizes.resolve, fusion.sizes.guards))
+        self._known: dict[Hashable, tuple[Launches, Callable[[], Plan]]] = {}
+        self._cached_lowered = lru_cache(CACHE_ENTRIES)(self._lower)
+        self._cached_code = lru_cache(CACHE_ENTRIES)(self._code)
+        self._lowerings = 0
 
     def compile(self, sizes: Mapping[Var, int], *, is_capturing: bool = False) -> Compiled:
         with self._own_faults():
-            compiled = self._compile(sizes, is_capturing)
-            for stage in compiled.stages:
-                check_tensor_maps(stage.code.kernel, sizes)
-        return replace(compiled, sizes=sizes)
+            size_class, awaits_tuning = self._class_of(sizes), False
+            known = self._known.get(size_class.key)
+            if known is None or not self._is_current(known[0]):
+                with progress.showing(self._fusion.name), cubins.batch():
+                    known, awaits_tuning = self._load_or_plan(size_class, is_capturing)
+                if not awaits_tuning:
+                    remember(self._known, size_class.key, known, CACHE_ENTRIES)
+            for stage in known[0].stages:
+                check_tensor_maps(stage.code.kernel, stage.own_sizes(sizes))
+        return Compiled(known[0], sizes, known[1], self._cached_lowered, awaits_tuning)
+
+    def matmuls(self, sizes: Mapping[Var, int]) -> list[Tunable]:
+        segments = []
+
+        def note(segment: Tunable) -> MatmulParams:
+            segments.append(segment)
+            return next(iter(segment.candidates.values()))
+
+        self._planner.plan(self._class_of(sizes), note)
+        return segments
 
     @contextmanager
     def _own_faults(self) -> Iterator[None]:
@@ -78,48 +109,111 @@ class Compiler:
             return self._options.params is None
         return not isinstance(fault, Error | MemoryError | OSError | Warning)
 
-    def _planner(self, in_planes: tuple[TensorView, ...]) -> Planner:
-        fusion = planar_complex.in_planes(self._storable, in_planes)
-        return Planner(fusion, self._target.gpu, self._options.for_planner)
+    # Sizes
 
-    def _plan(self, sizes: Mapping[Var, int], chooser: Chooser | None = None) -> Plan:
-        large = tuple(mma for mma in self._complex if planar_complex.pays(mma, sizes))
-        return self._cached_planner(large).plan(sizes, chooser)
+    def _class_of(self, sizes: Mapping[Var, int]) -> SizeClass:
+        known, variables = self._fusion.sizes, self._fingerprint.variables
+        if not self._is_region or self._options.tune or not known.hints:
+            return SizeClass({var: sizes[var] for var in variables})
+        dynamic = SizeClass.around(sizes, known.hints, known.derived, self._alignment_unit)
+        return dynamic.renamed({var: var for var in variables})
 
-    def _compile(self, sizes: Mapping[Var, int], is_capturing: bool) -> Compiled:
-        if not self._options.tune:
-            return self._cached_build(self._plan(sizes))
-        tuner = Tuner(self._target.card, self._options.params, self._stage, is_capturing=is_capturing)
-        compiled = self._cached_build(self._plan(sizes, tuner))
-        return replace(compiled, awaits_tuning=tuner.has_put_off)
+    @cached_property
+    def _alignment_unit(self) -> int:
+        """The elements in a vector of the narrowest factor, and at least those of 16-bit floats."""
+        factors = (factor for mma in self._fusion.mmas for factor in mma_of(mma).factors)
+        return VECTOR_BYTES * 8 // min([16, *(factor.dtype.bits for factor in factors)])
 
-    def matmuls(self, sizes: Mapping[Var, int]) -> list[MatmulSegment]:
-        segments = []
+    # Plans
 
-        def note(segment: MatmulSegment) -> MatmulParams:
-            segments.append(segment)
-            return next(iter(segment.candidates.values()))
+    @cached_property
+    def _planner(self) -> Planner:
+        fusion = copy_fusion(self._fusion)
+        fusion.gpu = self._target.gpu
+        return Planner(fusion, self._planning)
 
-        self._plan(sizes, note)
-        return segments
+    def _is_current(self, launches: Launches) -> bool:
+        """Whether the tuner's results are still those that the plan was made with."""
+        return all(winners.state(problem, self._target.card) == state for problem, state in launches.tuned)
 
-    def _build(self, plan: Plan) -> Compiled:
-        stages = tuple(self._stage(step, self._number) for step in plan.steps)
-        if self._target.card is not None:  # the simulator needs no cubin
-            cache.in_parallel((stage.code.source, stage.code.build_arch) for stage in stages)
-        return Compiled(plan, stages)
+    def _load_or_plan(
+        self, sizes: SizeClass, is_capturing: bool
+    ) -> tuple[tuple[Launches, Callable[[], Plan]], bool]:
+        found, target, options, start = self._fingerprint, self._target, self._options, time.monotonic()
+        tuner = (
+            Tuner(target.card, options.params, self._stage, is_capturing=is_capturing)
+            if options.tune
+            else None
+        )
+        plan = cache(partial(self._plan, sizes, tuner))
+        # A function cannot be part of a key, and on the simulator the tuner has something to say each time.
+        is_stored = options.schedule is None and not (options.tune and target.card is None)
+        card = target.card and target.card.name if options.tune else plan_cache.needs_body(target)
+        key = plan_cache.key(
+            found.digest, found.names, target.gpu, target.build_arch, card, self._planning, sizes.key
+        )
+        launches = plan_cache.load_plan(key, found.variables, target) if is_stored else None
+        if launches is not None and self._is_current(launches):
+            for stage in launches.stages:
+                self._start_nvrtc(stage.code)
+            logger.debug(
+                "%s: loaded a plan of %d kernel(s) from disk", self._fusion.name, len(launches.stages)
+            )
+            return (launches, plan), False
 
-    def _lower(self, fusion: Fusion) -> tuple[Code, tuple[Buffer | Temp, ...]]:
-        lowered = lower(fusion)
-        return Code(lowered.kernel, self._target.build_arch), (*lowered.inputs, *lowered.outputs)
+        reason = "its sizes are new" if self._known else "no plan for it is cached"
+        shown = ", ".join(f"{var.name}{'=' if sizes.is_exact(var) else '<='}{n}" for var, n in sizes.items())
+        logger.info("%s: planning%s, because %s", self._fusion.name, shown and f" for {shown}", reason)
+        progress.update(f"planning {self._fusion.name}")
+        lowerings, launches = self._lowerings, self._launches(plan(), tuner)
+        if is_stored and (tuner is None or tuner.is_settled):
+            plan_cache.save_plan(key, found.variables, launches)
+        counts = len(launches.stages), self._lowerings - lowerings, time.monotonic() - start
+        logger.info("%s: planned %d kernel(s) and lowered %d in %.2f s", self._fusion.name, *counts)
+        return (launches, plan), tuner is not None and tuner.has_put_off
 
-    def _stage(self, step: Step, number: Callable[[Slot], int]) -> Stage:
-        code, operands = self._cached_lower(step.fusion)
-        slots = map(number, (*step.inputs, *step.outputs))
-        return Stage(code, tuple(zip(operands, slots, strict=True)))
+    def _plan(self, sizes: SizeClass, chooser: Chooser | None) -> Plan:
+        return self._planner.plan(sizes, chooser)
+
+    def _launches(self, plan: Plan, tuner: Tuner | None) -> Launches:
+        stages: list[Stage] = []
+        for step in plan.steps:
+            progress.update(f"lowering kernel {len(stages) + 1} of {len(plan.steps)} of {self._fusion.name}")
+            stages.append(self._stage(step, self._number))
+            self._start_nvrtc(stages[-1].code)
+        params = tuple(step.kernel.params for step in plan.steps)
+        return Launches(
+            tuple(stages), params, plan.temporary_bytes, tuple(tuner.consulted.items()) if tuner else ()
+        )
 
     def _number(self, slot: Slot) -> int:
         if isinstance(slot, Input):
             return slot.position
         earlier = 0 if isinstance(slot, Output) else len(self._fusion.outputs)
         return len(self._fusion.inputs) + earlier + slot.position
+
+    # Kernels
+
+    def _stage(self, step: Step, number: Callable[[Slot], int]) -> Stage:
+        return Stage.of(
+            self._cached_code(step.kernel), [*map(number, (*step.inputs, *step.outputs))], step.sizes
+        )
+
+    def _code(self, kernel: KernelPlan) -> Code:
+        if self._options.schedule is not None:
+            return self._cached_lowered(kernel)
+        key = plan_cache.kernel_key(kernel.key, self._target)
+        if (code := plan_cache.load_kernel(key, self._target)) is None:
+            plan_cache.save_kernel(code := replace(self._cached_lowered(kernel), key=key), self._target)
+        return code
+
+    def _lower(self, kernel: KernelPlan) -> Code:
+        lowered, self._lowerings = lower(kernel.scheduled), self._lowerings + 1
+        logger.debug("%s: lowered %s", self._fusion.name, lowered.kernel.name)
+        operands, variables = (*lowered.inputs, *lowered.outputs), kernel.fingerprint.variables
+        return Code(lowered.kernel, self._target.build_arch, print_cuda(lowered.kernel), operands, variables)
+
+    def _start_nvrtc(self, code: Code) -> None:
+        if self._target.card is not None:  # the simulator needs no cubin
+            with cubins.batch() as batch:
+                batch.start(code.source, code.build_arch)

@@ -35,7 +35,7 @@ from tilefuse.runtime.packing import Packed
 from tilefuse.runtime.views import View
 from tilefuse.scalar_limits import checking
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
-from tilefuse.scheduler.plan import MatmulSegment
+from tilefuse.scheduler.plan import Tunable
 from tilefuse.specialization import Layout
 from tilefuse.trace_cache import MAX_PREPARED_CALLS, MAX_TRACES, PreparedCalls, Traces, remember
 from tilefuse.tracing import Outputs, Source, Trace, stride_values
@@ -204,7 +204,7 @@ class Dispatcher:
             _, job = self._job(bound, target_to_run(self.options, bound.device), ())
         return replace(job, allocates_outputs=False)
 
-    def matmuls(self, args: Sequence[Any], out: Any = None) -> list[MatmulSegment]:
+    def matmuls(self, args: Sequence[Any], out: Any = None) -> list[Tunable]:
         """The matmuls of a call, with their candidates. Nothing is compiled."""
         with self._lock:
             bound = self._bind(args, {}, out)
@@ -240,7 +240,7 @@ class Dispatcher:
             sizes |= stride_values(variables, view)
         compilers = self._compilers.setdefault(bound.trace, {})
         if (compiler := compilers.get((fusion, target))) is None:
-            compiler = Compiler(fusion, target, self.options)
+            compiler = Compiler(fusion, target, self.options, is_region=self.source.is_region)
             remember(compilers, (fusion, target), compiler, MAX_TRACES)
         return compiler, sizes
 
@@ -250,11 +250,11 @@ class Dispatcher:
         is_capturing = bool(self.options.tune and target.card and bound.is_capturing(target.card))
         compiled = compiler.compile(sizes, is_capturing=is_capturing)
         job = Job(
-            compiled.stages,
+            compiled.launches.stages,
             sizes,
             inputs=tuple(a.view for a in bound.inputs),
             outputs=tuple(bound.outputs),
-            temporary_bytes=tuple(algebra.evaluate(e, sizes) for e in compiled.plan.temporary_bytes),
+            temporary_bytes=tuple(algebra.evaluate(e, sizes) for e in compiled.launches.temporary_bytes),
             allocates_outputs=not bound.outs,
             overwrites=overwrites,
             is_transient=self._traces.is_churning,

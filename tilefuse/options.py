@@ -54,9 +54,8 @@ class Options:
             raise TypeError(f"{unknown[0]!r} is not an option. The options are {', '.join(NAMES)}.")
         return dataclasses.replace(self, **changes) if changes else self
 
-    @property
-    def for_planner(self) -> plan.Options:
-        return plan.Options(self.params, self.schedule, self.fuse, bool(self.allow_tf32))
+    def for_planner(self, *, keeps_names: bool) -> plan.Options:
+        return plan.Options(self.params, self.schedule, self.fuse, bool(self.allow_tf32), keeps_names)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))

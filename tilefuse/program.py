@@ -10,18 +10,21 @@ from tilefuse.compiler import Compiled, InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.reproducer import add_reproducer
 from tilefuse.runtime import cache
-from tilefuse.runtime.job import Code
 from tilefuse.scheduler.explain import explain
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.plan import Step
+from tilefuse.scheduler.plan import KernelPlan
 from tilefuse.view.page import Page, render
 
 
 class CompiledKernel:
     """One kernel. Reading `ptx` or `cubin` runs NVRTC if nothing has yet, and needs no GPU."""
 
-    def __init__(self, step: Step, code: Code) -> None:
-        self._step, self._code = step, code
+    def __init__(self, compiled: Compiled, number: int) -> None:
+        self._compiled, self._number, self._code = compiled, number, compiled.launches.stages[number].code
+
+    @property
+    def _plan(self) -> KernelPlan:
+        return self._compiled.plan().steps[self._number].kernel
 
     @property
     def name(self) -> str:
@@ -30,15 +33,17 @@ class CompiledKernel:
     @property
     def params(self) -> MatmulParams | None:
         """Every parameter of a matmul kernel, with those that the heuristic filled in. None for others."""
-        return self._step.params
+        return self._compiled.launches.params[self._number]
 
     @property
     def scheduled_ir(self) -> str:
-        return str(self._step.fusion)
+        return str(self._plan.scheduled)
 
     @property
     def kernel_ir(self) -> str:
-        return print_kernel_ir(self._code.kernel)
+        return print_kernel_ir(
+            (self._code if self._code.kernel.body else self._compiled.lowered(self._plan)).kernel
+        )
 
     @property
     def cuda_code(self) -> str:
@@ -70,8 +75,7 @@ class Program:
     ) -> None:
         self._dispatcher, self._compiled, self._adapt = dispatcher, compiled, adapt
         self.__wrapped__: Any = dispatcher.source.function  # guards follow it if a traced function calls this
-        pairs = zip(compiled.plan.steps, compiled.stages, strict=True)
-        self.kernels = [CompiledKernel(step, stage.code) for step, stage in pairs]
+        self.kernels = [CompiledKernel(compiled, n) for n in range(len(compiled.launches.stages))]
 
     def bound_to(self, instance: object) -> Program:
         """The program of a method, which no longer takes `self`."""
@@ -94,7 +98,7 @@ class Program:
 
     def explain(self) -> str:
         """What each kernel does, and why the fusion was cut where it was."""
-        return explain(self._compiled.plan)
+        return explain(self._compiled.plan())
 
     def view(self) -> Page:
         """The graph, schedules and CUDA as one HTML page. A notebook shows it; `.save(path)` writes it."""

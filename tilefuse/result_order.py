@@ -8,8 +8,9 @@ from typing import TypeAlias
 
 from tilefuse.fusion.ir import nodes
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.runtime.views import View
-from tilefuse.scheduler.analysis.access import cone, long_axes
+from tilefuse.scheduler.analysis.access import long_axes
 
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
@@ -17,13 +18,10 @@ Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 class ResultOrders:
     def __init__(self, results: Sequence[TensorView]) -> None:
         self._results = results
-        self._tensors = cone(results, lambda tv: False)
+        self._tensors = backward_slice(results)
         self._followers: set[TensorView] = set()
         for tv in self._tensors:
-            op = tv.definition
-            passes_on = isinstance(op, nodes.Pointwise) or (
-                isinstance(op, nodes.View) and op.kind == "squeeze"
-            )
+            passes_on = isinstance(tv.definition, nodes.Pointwise | nodes.Squeeze)
             if tv.laid_out_like is not None or (passes_on and self._followers.intersection(tv.operands)):
                 self._followers.add(tv)
 

@@ -10,8 +10,9 @@ from tilefuse.fusion import reference
 from tilefuse.fusion.errors import InputError
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import ancestors, beneath_views
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 
 R = TypeVar("R")
 
@@ -20,7 +21,7 @@ def checking(
     run: Callable[[list[Any]], R], fusion: Fusion, sizes: Mapping[Var, int]
 ) -> Callable[[list[Any]], R]:
     """`run`, behind the checks that `fusion` needs. Its argument starts with a value for each input."""
-    scalars = [(beneath_views(tv), limit) for tv, limit in fusion.scalar_limits]
+    scalars = [(beneath(tv, is_view), limit) for tv, limit in fusion.scalar_limits]
     checks = [(_reader(tv, sizes), limit) for tv, limit in dict.fromkeys(scalars) if not tv.axes]
     if not checks:
         return run
@@ -37,17 +38,18 @@ def checking(
 
 def _reader(scalar: TensorView, sizes: Mapping[Var, int]) -> Callable[[Sequence[Any]], Any]:
     """What gives the scalar's value from those of the inputs."""
-    sources = ancestors([scalar], lambda tv: tv.operands)
+    sources = set(backward_slice([scalar]))
     places = {tv: place for place, tv in enumerate(scalar.fusion.inputs) if tv in sources}
     if scalar in places:
         place = places[scalar]
         return lambda inputs: inputs[place]
-    formula = Fusion(sizes=scalar.fusion.sizes)
-    known = {tv: formula.add_input(tv.name, (), tv.dtype, None) for tv in places}
-    formula.add_output(formula.import_tensors([scalar], known)[0], Strided.dense(()))
+    new = Rewriter(scalar.fusion)
+    for tv in places:
+        new.add_input(tv)
+    new.fusion.add_output(new[scalar], Strided.dense(()))
 
     @lru_cache(maxsize=16)  # NumPy takes longer than a launch, and most scalars repeat
     def evaluate(*values: Any) -> Any:
-        return reference.evaluate(formula, values, sizes)[0].item()
+        return reference.evaluate(new.fusion, values, sizes)[0].item()
 
     return lambda inputs: evaluate(*[inputs[place] for place in places.values()])

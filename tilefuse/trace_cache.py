@@ -13,6 +13,7 @@ from tilefuse.fusion.errors import DefinitionError, InputError, user_location
 from tilefuse.fusion.index.expr import Var
 from tilefuse.guards.reach import Reach
 from tilefuse.guards.values import identities
+from tilefuse.runtime.progress import logger
 from tilefuse.specialization import Specialization
 from tilefuse.tracing import Call, Source, Trace, mismatch
 
@@ -69,6 +70,7 @@ class Traces(Generic[T]):
             except DefinitionError as error:
                 raise mismatch(error, inputs) from None
             self._count_cause(key)
+            logger.info("%s: tracing, because %s", self._source.name, self._reason(key))
             trace = self._trace(key, call, inputs, specializations)
             sizes = trace.bind(inputs)
             assert sizes is not None, "a trace holds for the sizes that it was made with"
@@ -98,6 +100,16 @@ class Traces(Generic[T]):
             if not self._known[old_key]:
                 del self._known[old_key]
             self._forget(old)
+
+    def _reason(self, key: Key) -> str:
+        """Why no trace serves the call."""
+        if earlier := self._known.get(key):
+            state = earlier[0].is_stale()
+            return f"`{state}` has changed" if state else "the sizes break what its earlier traces assumed"
+        before = dict(self._latest)
+        if changed := [f"`{name}`" for name, now in key if name and before and before.get(name) != now]:
+            return f"{', '.join(changed)} differs from the last trace's in value, dtype, rank or layout"
+        return "the number of arguments is new" if before else "this is its first call"
 
     def _count_cause(self, key: Key) -> None:
         """Warns once for each argument or state that keeps causing new traces."""

@@ -16,10 +16,12 @@ from tilefuse.arguments import Argument, TensorSpec, is_tensor, map_leaves, repl
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.errors import DefinitionError, InputError
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.instance_checks import showing
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.ops.context import building, require_current
 from tilefuse.fusion.ops.hints import explaining_habits
 from tilefuse.fusion.ops.promotion import is_weak
@@ -36,6 +38,7 @@ class Source(ABC):
     is_known_valid: bool  # whether an error in tracing it is the inputs' fault
     # For a definition that is cut from a trace: each result's memory order. Its ops run in the order given.
     result_orders: Sequence[Order | None] | None = None
+    is_region = False  # whether the backend cut it from a model
     function: Callable[..., Any] | None = None  # the user's, whose outside state a trace must guard
     keywords: frozenset[str] = frozenset()  # the names that it takes arguments by
 
@@ -140,7 +143,7 @@ class Trace:
         self.is_stale: Callable[[], str | None] = type(None)
         with building(self.fusion):
             try:
-                with explaining_habits(), showing(self._classes):
+                with explaining_habits(), showing(self._classes if source.function else None):
                     returned = source(*call.args, **call.kwargs)
             except DefinitionError as error:
                 if source.is_known_valid:
@@ -216,22 +219,18 @@ class Trace:
         return self._variants[outputs]
 
     def _build(self, outputs: Outputs) -> Variant:
-        traced, substitution = self.fusion, self.fusion.sizes.substitution
-        fusion = Fusion(traced.name, traced.sizes)
+        traced = self.fusion
+        new = Rewriter(traced, traced.sizes.substitution)
+        fusion = new.fusion
         aliased_inputs, aliased_outputs = ({pair[side] for pair in outputs.overwrites} for side in (0, 1))
-
-        def canonical(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-            return tuple(algebra.substitute(e, substitution) for e in exprs)
-
-        known = {}
         for position, tv in enumerate(traced.inputs):
-            memory = tv.memory and dataclasses.replace(
-                tv.memory, strides=canonical(tv.memory.strides), aliased=position in aliased_inputs
+            new.add_input(
+                tv, tv.memory and dataclasses.replace(tv.memory, aliased=position in aliased_inputs)
             )
-            known[tv] = fusion.add_input(tv.name, canonical(tv.extents), tv.dtype, memory)
         if self._given_orders is not None:
-            fusion.import_tensors(traced.tensors, known, sizes=substitution)
-        values = fusion.import_tensors(self.returned, known, sizes=substitution)
+            live = set(backward_slice(self.returned))
+            new.known |= {tv: new[tv] for tv in traced.tensors if tv in live}
+        values = [new[tv] for tv in self.returned]
         output_strides = []
         for position, (value, layout) in enumerate(zip(values, outputs.layouts, strict=True)):
             name = "out" if len(values) == 1 else f"out{position}"

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, is_grouped, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.fusion.schedule.grouped import GroupedMmaOp
 from tilefuse.fusion.schedule.parallel import MemoryType, Tile
 from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
 
@@ -47,8 +46,8 @@ def mma_instruction(tv: TensorView) -> MmaInstruction | None:
     if tile_kind(tv) is not Tile.Mma:
         return None
     shape = [axis.extent for axis in mma_axes(tv)]
-    if len(tv.operands) > 2:
-        raise refuse(tv, "tensor cores cannot apply its scales. Leave out `schedule`.")
+    if mma_of(tv).has_scales or mma_of(tv).has_groups:
+        raise refuse(tv, "tensor cores cannot apply its scales. Call rfactor() on a step along K.")
     a, b = (operand.dtype for operand in tv.operands)
     known = mma_instructions(tv.fusion.gpu, a, b)
     for instruction in known:
@@ -92,7 +91,7 @@ def _check(tv: TensorView, is_placed: bool) -> None:
         raise refuse(tv, f"no kernel can hold {tv.dtype.name} elements. Use int8.")
     if tv.reduction_axes and tv.memory_type is not MemoryType.Local:
         raise refuse(tv, "a reduction accumulates in registers. Put its cache_after() in shared memory.")
-    if isinstance(tv.definition, GroupedMmaOp):
+    if is_grouped(tv):
         raise refuse(tv, "it would sum all groups. Call take_group() on it.")
     if tv.definition is None:
         return

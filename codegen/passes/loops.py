@@ -17,6 +17,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Less, Var
 from tilefuse.fusion.ir.nodes import CopyOp, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
 from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Tile, Turns
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
@@ -112,7 +113,7 @@ def _check_loops(tv: TensorView, context: Context) -> None:
     if (
         is_shared
         and tv.reduction_axes
-        and not any(h.sharing for h in (*tv.hosts, *nx.ancestors(tv.fusion.graph, tv)))
+        and not any(h.sharing for h in (*tv.hosts, *backward_slice(tv.operands)))
     ):
         raise refuse(tv, "its tiles are visited several times. Give it its part of each with take_share().")
     level = len(tv.window.outer)
@@ -202,7 +203,7 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
 
 def _folds_a_tile(tv: TensorView) -> bool:
     is_unrolled = all(tv.parallel_type(axis) is not Loop.Serial for axis in tv.reduced_loops)
-    sources = nx.ancestors(tv.fusion.graph, tv) if is_unrolled and tv.reduction_axes else ()
+    sources = backward_slice(tv.operands) if is_unrolled and tv.reduction_axes else ()
     return any(mma_instruction(source) for source in sources)
 
 

@@ -65,6 +65,10 @@ def _statement(stmt: ir.Stmt) -> list[str]:
     return [repr(stmt)]
 
 
+def print_body(body: ir.Body) -> str:
+    return "\n".join(_lines(body))
+
+
 def headline(stmt: ir.Stmt) -> str:
     """A statement in one line, without the bodies of loops and branches."""
     return _statement(map_bodies(stmt, lambda _: ()))[0].removesuffix(":")

@@ -18,7 +18,6 @@ from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Less, Var
 from tilefuse.fusion.ir.nodes import Copy, MmaOp, Pointwise, Reduction
 from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.products import PackedMmaOp
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Position
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
@@ -104,7 +103,7 @@ def accumulate(tv: TensorView, at: Position, context: Context) -> Body:
     buffer, offset, _ = destination(tv, at, context)
     writer, function, dtype = ValueWriter(tv, at, context), reduction_function(tv), buffer.dtype
     values = [writer.operand(operand, context.is_valid(tv, at)) for operand in tv.operands]
-    if isinstance(tv.definition, PackedMmaOp):
+    if isinstance(tv.definition, MmaOp) and tv.definition.is_packed:
         raise refuse(tv, "only tensor cores multiply packed 4-bit integers. Cast the operands to Int8.")
     total, counts = Load(buffer, offset), context.is_valid(tv, at, tv.reducing)
     if isinstance(tv.definition, MmaOp):

@@ -12,9 +12,8 @@ from tilefuse.codegen.kernel_ir import Body, Call, Descriptor, Ref
 from tilefuse.codegen.select.values import Source, locate, source
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import broadcast_index
+from tilefuse.fusion.ir.nodes import NIBBLES, broadcast_index, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.products import HALVES, PackedMmaOp
 from tilefuse.fusion.schedule.domain import IterDomain, Position, Split
 from tilefuse.fusion.schedule.parallel import Loop, MemoryType
 from tilefuse.fusion.target.atoms import MmaInstruction
@@ -72,8 +71,8 @@ def multiply(tv: TensorView, context: Context) -> Body:
     if not instruction.is_wgmma:
         left = _fragment(tv, a, (m, k), instruction.a_layout, context)
         right = _fragment(tv, b, (n, k), instruction.b_layout, context)
-        if isinstance(tv.definition, PackedMmaOp):  # the same bytes in the same registers
-            instruction = replace(instruction, k=2 * instruction.k, a=HALVES[a.dtype], b=HALVES[b.dtype])
+        if mma_of(tv).is_packed:  # the same bytes in the same registers
+            instruction = replace(instruction, k=2 * instruction.k, a=NIBBLES[a.dtype], b=NIBBLES[b.dtype])
         return (Call(ptx.MmaSync(instruction), (d, left, right)),)
 
     in_registers = _operand(tv, a, at).tv.memory_type is MemoryType.Local

@@ -12,13 +12,14 @@ from tilefuse.codegen.analysis.storage import TMA_SMEM_ALIGNMENT_BYTES, box_posi
 from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, TensorMap
 from tilefuse.codegen.rewrite import when
 from tilefuse.codegen.select import im2col
-from tilefuse.codegen.select.values import source
+from tilefuse.codegen.select.values import is_held_or_filled, source
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
 from tilefuse.fusion.ir.memory import GlobalView, global_view
-from tilefuse.fusion.ir.nodes import CopyOp, Unfold, View
+from tilefuse.fusion.ir.nodes import Unfold, View
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import resolve
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Position, Split
 from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Ranks, Threads
 from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES, VECTOR_BYTES
@@ -120,18 +121,11 @@ def _views(
     tv: TensorView, index: tuple[Expr, ...], valid: Expr
 ) -> Iterator[tuple[TensorView, tuple[Expr, ...], Expr]]:
     """The tensor and, in turn, each one that it is a view of, with the element and whether it is read."""
-    while True:
-        yield tv, index, valid
-        match tv.definition:
-            case Unfold():
-                return
-            case View() as op if tv.window is None and op.fill == 0:
-                index, valid = op.index(index), algebra.all_of([valid, op.valid_at(index)])
-            case CopyOp() if tv.window is None and tv.memory is None:
-                pass
-            case _:
-                return
-        tv = tv.operands[0]
+    found = resolve(tv, index, lambda x: is_held_or_filled(x) or isinstance(x.definition, Unfold))
+    for each, element in (*found.path, (found.base, found.index)):
+        yield each, element, valid
+        if isinstance(each.definition, View):
+            valid = algebra.all_of([valid, each.definition.valid_at(element)])
 
 
 def _tiled_map(box: _Box, swizzle: int, context: Context) -> TensorMap:

@@ -30,19 +30,19 @@ from tilefuse.fusion.ir.nodes import (
     Assertion,
     Constant,
     CopyOp,
+    Element,
     Gather,
     Iota,
     Number,
     Pointwise,
     View,
-    ancestors,
     broadcast_index,
 )
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, is_view, resolve
 from tilefuse.fusion.schedule.domain import Position
 from tilefuse.fusion.schedule.parallel import MemoryType
 
-Element: TypeAlias = "tuple[Expr, ...]"
 # Asks for operands by yielding them, so that a long chain of ops needs no deep recursion.
 Recipe: TypeAlias = "Generator[tuple[TensorView, Element, Expr], Value, Value]"
 
@@ -78,19 +78,17 @@ class Source:
     valid: Expr
 
 
+def is_held_or_filled(tv: TensorView) -> bool:
+    """Whether a chain of views ends here: at an inlined tensor, or at padding that is not zero."""
+    op = tv.definition
+    return tv.window is not None or (isinstance(op, View) and op.valid is not None and op.fill != 0)
+
+
 def source(tv: TensorView, index: Sequence[Expr]) -> Source | None:
     """Look through unscheduled views and copies for the input or inlined tensor that holds an element."""
-    index, valid = tuple(index), algebra.expr(TRUE)
-    while tv.window is None and tv.memory is None:
-        match tv.definition:
-            case View() as view if view.valid is None or view.fill == 0:
-                index, valid = view.index(index), algebra.all_of([valid, view.valid_at(index)])
-            case CopyOp():
-                pass
-            case _:
-                return None
-        tv = tv.operands[0]
-    return Source(tv, index, valid)
+    found = resolve(tv, index, is_held_or_filled)
+    is_held = found.base.window is not None or found.base.memory is not None
+    return Source(found.base, found.index, found.valid) if is_held else None
 
 
 def locate(found: Source, reader: TensorView, at: Position, context: Context) -> tuple[Buffer, Expr, Expr]:
@@ -191,7 +189,7 @@ class ValueWriter:
                 return FromIndex(position(index)[0], compute)
             case CopyOp(_, (operand,)):
                 return (yield operand, index, guard)
-            case View(_, (operand,)) as view:
+            case View((operand,)) as view:
                 valid = view.valid_at(index)
                 inner = yield operand, view.index(index), algebra.all_of([guard, valid])
                 if valid == TRUE or (view.fill == 0 and _is_load(operand)):
@@ -251,7 +249,8 @@ def _may_cancel_a_product(function: str, terms: Sequence[TensorView]) -> bool:
     """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
     if function not in ("add", "sub") or any(isinstance(tv.definition, Constant) for tv in terms):
         return False
-    sources = [op for tv in ancestors(terms, _passed_through) if isinstance(op := tv.definition, Pointwise)]
+    passed = backward_slice(terms, lambda tv: not _passes_through(tv))
+    sources = [op for tv in passed if isinstance(op := tv.definition, Pointwise)]
     subtracts = function == "sub" or any(map(_negates, sources))
     return subtracts and any(op.function == "mul" for op in sources)
 
@@ -261,11 +260,11 @@ def _negates(op: Pointwise) -> bool:
     return op.function == "neg" or (op.function == "mul" and -1 in numbers)
 
 
-def _passed_through(tv: TensorView) -> Sequence[TensorView]:
+def _passes_through(tv: TensorView) -> bool:
     match tv.definition:
-        case View() | CopyOp() | Pointwise("cast" | "convert" | "neg" | "abs" | "where"):
-            return tv.operands
-    return ()
+        case Pointwise(function):
+            return function in ("cast", "convert", "neg", "abs", "where") or isinstance(function, Assertion)
+    return is_view(tv)
 
 
 def _is_0_or_4(lift: Value) -> bool:

@@ -16,8 +16,8 @@ from tilefuse.fusion.autodiff import grouped, pools
 from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, summed, wide, with_axes
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import ZERO
-from tilefuse.fusion.ir.nodes import beneath_views
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import beneath, is_view
 from tilefuse.fusion.ops import build, reductions, sweeps
 from tilefuse.fusion.ops.activations import GELU_CUBIC, GELU_LINEAR
 from tilefuse.fusion.ops.promotion import Operand
@@ -139,7 +139,7 @@ def _log_softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype
 def _logsumexp(g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, keepdim: bool) -> Shares:
     dims = reductions.reduced_axes(x, dim)
     if y.dtype is not y.dtype.compute:  # rounded, it would scale a whole row of the gradient
-        (y,) = beneath_views(y).operands
+        (y,) = beneath(y, is_view).operands
     yield x, lambda: with_axes(g, x.ndim, dims) * _exp(wide(x) - with_axes(y, x.ndim, dims))
 
 

@@ -11,7 +11,7 @@ from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, spread, s
 from tilefuse.fusion.autodiff.transposing import transposed
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import ONE
-from tilefuse.fusion.ir.nodes import Assertion, Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.nodes import Assertion, Broadcast, Expand, Gather, MmaOp, Pointwise, Reduction, View
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products, scattering, views
@@ -106,7 +106,7 @@ def shares(y: TensorView, g: TensorView) -> Shares:
 
 def _unexpanded(g: TensorView) -> TensorView:
     """A sum's cotangent repeats along the summed axes. Work on it alone is done before it does."""
-    return g.operands[0] if isinstance(g.definition, View) and g.definition.kind == "expand" else g
+    return g.operands[0] if isinstance(g.definition, Expand) else g
 
 
 def _pointwise(rule: _Rule, g: TensorView, y: TensorView) -> TensorView:
@@ -157,7 +157,7 @@ def _scattered(g: TensorView, source: TensorView, index: TensorView, dim: int) -
 def _unplaced(operand: TensorView) -> tuple[TensorView, list[int | None]]:
     """What an operand of a product rearranges, and the place in the product of each of its axes."""
     view = operand.definition
-    if isinstance(view, View) and view.kind == "broadcast":
+    if isinstance(view, Broadcast):
         places = {axis: d for d, axis in enumerate(view.index.axes)}
         return view.operands[0], [places.get(i) for i in view.index.results]  # type: ignore[call-overload]
     return operand, [None if extent == 1 else d for d, extent in enumerate(build.extents(operand))]
@@ -190,7 +190,7 @@ def _product(g: TensorView, y: TensorView, operand: TensorView, other: TensorVie
     if reduced:
         return products.accumulate(factors, shape, range(x.ndim, len(order)))
     left, right = (
-        build.arrange("broadcast", factor, [n if d in places else ONE for d, n in enumerate(shape)], places)
+        build.arrange(Broadcast, factor, [n if d in places else ONE for d, n in enumerate(shape)], places)
         for factor, places in factors
     )
     return ops.mul(left, right)

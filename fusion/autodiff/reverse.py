@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Sequence
-
-import networkx as nx
+from collections.abc import Collection, Sequence
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import primitives
@@ -14,8 +12,8 @@ from tilefuse.fusion.autodiff.composites import DETACHED, RULES
 from tilefuse.fusion.autodiff.cotangents import Shares, conjugate, fitted
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import ancestors
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OPS, OpCall, Origin, Tape, running
 
@@ -27,13 +25,13 @@ def is_inexact(tv: TensorView) -> bool:
 def reached(result: TensorView, tape: Tape) -> set[TensorView]:
     """What PyTorch would give a gradient, even if that is zero, as through `floor` or an empty batch."""
 
-    def operands(tv: TensorView) -> Iterable[TensorView]:
+    def operands(tv: TensorView) -> Sequence[TensorView]:
         origin = tape[tv][-1] if tv in tape else None
         if origin is not None and origin.name in DETACHED:
             return ()
-        return filter(is_inexact, tv.operands if origin is None else origin.tensors)
+        return [*filter(is_inexact, tv.operands if origin is None else origin.tensors)]
 
-    return ancestors(filter(is_inexact, [result]), operands)
+    return set(backward_slice(filter(is_inexact, [result]), sources=operands))
 
 
 def _ruled(tv: TensorView, tape: Tape) -> Origin | None:
@@ -56,7 +54,7 @@ def gradients(
 ) -> dict[TensorView, TensorView]:
     """Of the `wanted` inputs. `seeds` pairs results with their cotangents."""
     forward = fusion.tensors
-    active = set(wanted).union(*(nx.descendants(fusion.graph, x) for x in wanted))
+    active = {*wanted, *forward_slice(wanted)}
     names = _op_names(forward, tape)
     pending: dict[TensorView, list[TensorView]] = {}
     for result, cotangent in seeds:

@@ -9,8 +9,9 @@ import networkx as nx
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import MmaOp, View, ancestors, beneath_views
+from tilefuse.fusion.ir.nodes import MmaOp, View
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 
 
 def volume(tv: TensorView) -> int:
@@ -19,7 +20,7 @@ def volume(tv: TensorView) -> int:
 
 
 def _product_operands(tensors: Collection[TensorView]) -> set[TensorView]:
-    return {beneath_views(x) for tv in tensors if isinstance(tv.definition, MmaOp) for x in tv.operands}
+    return {beneath(x, is_view) for tv in tensors if isinstance(tv.definition, MmaOp) for x in tv.operands}
 
 
 def saved_tensors(
@@ -30,8 +31,8 @@ def saved_tensors(
     Inputs and results count half, since they are written anyway. So is an operand of a product, and if the
     backward pass loads it too, it is never computed again. Of equal choices, the latest is taken.
     """
-    forward = ancestors(results, lambda tv: tv.operands)
-    needed = ancestors(gradients, lambda tv: tv.operands)
+    forward = set(backward_slice(results))
+    needed = set(backward_slice(gradients))
     loaded = _product_operands(forward) & _product_operands(needed - forward)
     given = {*fusion.inputs, *results}
     flow: nx.DiGraph[Any] = nx.DiGraph()  # an edge without a capacity cannot be cut
@@ -51,5 +52,5 @@ def saved_tensors(
             flow.add_edge("forward", (tv, "made"))
     _, (early, _) = nx.minimum_cut(flow, "forward", "backward")
     cut = {tv for tv in tensors if (tv, "made") in early and (tv, "read") not in early and tv.operands}
-    used = ancestors(gradients, lambda tv: () if tv in cut else tv.operands)
+    used = set(backward_slice(gradients, lambda tv: tv in cut))
     return [tv for tv in tensors if tv in cut and tv in used]

@@ -15,17 +15,9 @@ from tilefuse.fusion.autodiff.saving import volume
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import (
-    IndexMap,
-    Iota,
-    Pointwise,
-    Reduction,
-    View,
-    ancestors,
-    beneath_views,
-    rebuild,
-)
+from tilefuse.fusion.ir.nodes import IndexMap, Iota, Pointwise, Reduction, Slice, Unfold, View, rebuild
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import OpCall, Tape, running
 
@@ -42,11 +34,11 @@ def slice_logits(
 
     Returns, for each that it slices, the tensors that both passes must round.
     """
-    forward = ancestors(results, lambda tv: tv.operands)
+    forward = set(backward_slice(results))
     normalized = [
         x for calls in tape.values() for call in calls if call.name == "logsumexp" for x in call.tensors
     ]
-    logits = ancestors(normalized, lambda tv: () if tv.reduction_axes else tv.operands)
+    logits = set(backward_slice(normalized, lambda tv: bool(tv.reduction_axes)))
     rounded = []
     for product in fusion.mmas:
         if product not in logits:
@@ -91,7 +83,7 @@ class _Region:
 
     def grow(self, gradients: Collection[TensorView]) -> bool:
         """False if some tensor needs all slices at once, or if another is as large as the product."""
-        needed, later = ancestors(gradients, self._operands), set()
+        needed, later = set(backward_slice(gradients, sources=self._operands)), set()
         for tv in self._product.fusion.tensors:
             operands = self._operands(tv) if tv in needed else ()
             dims = {self._inner[x] for x in operands if x in self._inner}
@@ -113,10 +105,10 @@ class _Region:
 
     def _is_large(self, tv: TensorView) -> bool:
         """Whether it is read from a tensor in memory that has an element for each of the product's."""
-        sources = ancestors([tv], lambda x: () if x.reduction_axes else x.operands)
-        factors = ancestors([*self._product.operands], lambda x: x.operands)
+        sources = set(backward_slice([tv], lambda x: bool(x.reduction_axes)))
+        factors = set(backward_slice(self._product.operands))
         kept = (x for x in sources - factors if x.reduction_axes or x.memory is not None)
-        return any(volume(beneath_views(x)) >= volume(self._product) for x in kept)
+        return any(volume(beneath(x, is_view)) >= volume(self._product) for x in kept)
 
     def agree_on_rounding(self, results: Collection[TensorView]) -> set[TensorView]:
         """Both passes must find the same logits, or the probabilities would not add up to one.
@@ -169,7 +161,7 @@ class _Region:
                 whole = ops.cat(found, end.axes.index(axis))
                 _replace(
                     _narrowed(end, None)[0],
-                    build.arrange("cat", whole, end.extents, range(end.ndim)),
+                    build.arrange(View, whole, end.extents, range(end.ndim)),
                     gradients,
                 )
 
@@ -191,7 +183,12 @@ def _carried(tv: TensorView, dim: int) -> int | None:
     others = [conditions, *(i for d, i in enumerate(view.index.results) if d != dim)]
     for d, axis in enumerate(view.index.axes):
         is_whole = build.extents(tv)[d] == build.extents(view.operands[0])[dim]
-        if type(view) is View and own == axis and is_whole and not any(axis in e.vars for e in others):
+        if (
+            not isinstance(view, Unfold)
+            and own == axis
+            and is_whole
+            and not any(axis in e.vars for e in others)
+        ):
             return d
     return None
 
@@ -213,11 +210,11 @@ def _part(x: TensorView, dim: int, start: int, length: Expr) -> TensorView:
         return [i + start * (d == dim) for d, i in enumerate(index)]
 
     match x.definition:
-        case Pointwise(_, operands) if len(ancestors([x], _pointwise_operands)) <= MAX_SIDE_WORK:
+        case Pointwise(_, operands) if len(backward_slice([x], sources=_pointwise_operands)) <= MAX_SIDE_WORK:
             return _resized(x, [_part(operand, dim, start, length) for operand in operands], dim, length)
         case Iota(value):
             return build.iota(shape, lambda *index: value(shifted(*index))[0], x.dtype)
-    return build.view("slice", x, shape, shifted)
+    return build.view(Slice, x, shape, shifted)
 
 
 def _resized(tv: TensorView, operands: Sequence[TensorView], dim: int, length: Expr) -> TensorView:

@@ -10,7 +10,7 @@ from tilefuse.fusion.autodiff.cotangents import spread, summed
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import IndexMap, View
+from tilefuse.fusion.ir.nodes import IndexMap, Reshape, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, scattering, views
 
@@ -19,7 +19,7 @@ def transposed(y: TensorView, g: TensorView) -> TensorView:
     """The cotangent of the source of the View `y`."""
     assert isinstance(y.definition, View)
     source = build.extents(y.operands[0])
-    if y.definition.kind == "reshape":
+    if isinstance(y.definition, Reshape):
         return ops.reshape(g, source)  # type: ignore[arg-type]
     read = _read(y)
     repeated = [d for d, axis in enumerate(read.axes) if not any(axis in e.vars for e in read.results)]
@@ -99,9 +99,7 @@ class _Solver:
             inside = [algebra.within(i, axis.limit) for i, axis in pairs if axis.limit is not None]
             return algebra.all_of([*inside, *map(algebra.equal, reads, index), valid])
 
-        return build.view(
-            "adjoint", x, [*source, *self._counts.values()], lambda *i: self._position(i), is_read
-        )
+        return build.view(View, x, [*source, *self._counts.values()], lambda *i: self._position(i), is_read)
 
 
 def _scattered(g: TensorView, read: IndexMap, source: Sequence[Expr]) -> TensorView:

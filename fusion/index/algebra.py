@@ -472,7 +472,7 @@ def evaluate(e: Expr, values: Mapping[Var, Any]) -> Any:
     """The value of e, for variables that are integers or NumPy arrays of them."""
     match e:
         case Var():
-            return values[e] if e.definition is None else evaluate(e.definition, values)
+            return values[e.origin] if e.definition is None else evaluate(e.definition, values)
         case Const(value):
             return value
         case Sum(terms, total):

@@ -114,6 +114,7 @@ class Var(Expr):
         self.key, self.divisor, self.lo, self.hi = (1, next(Var._serials)), divisor, lo, max(lo, hi)
         self._hash = hash(self.key)
         self.vars = frozenset([self])
+        self.origin = self  # see `refined`
 
     @staticmethod
     def standing_for(value: Expr, name: str) -> Expr:
@@ -124,12 +125,18 @@ class Var(Expr):
         var.definition = value
         return var
 
-    def with_divisor(self, divisor: int) -> Var:
-        """The same variable, known to be a multiple of `divisor`."""
-        twin = copy.copy(self)
-        twin.divisor, twin.vars = divisor, frozenset([twin])
-        twin.lo = -(-self.lo // divisor) * divisor
-        return twin
+    def refined(self, *, divisor: int = 1, at_most: int = UNBOUNDED) -> Var:
+        """The same size, known to be a multiple of `divisor` and to be no more than `at_most`.
+
+        It is another expression, since the algebra simplifies it in other ways. It has its origin's value.
+        """
+        var = copy.copy(self)
+        var.origin, var.divisor, var.hi = self.origin, math.lcm(self.divisor, divisor), min(self.hi, at_most)
+        var.lo = -(-self.lo // var.divisor) * var.divisor
+        var.key = (*self.key[:2], var.divisor, var.hi)
+        var._hash = hash(var.key)
+        var.vars = frozenset([var])
+        return var
 
 
 class Sum(Expr):
@@ -254,7 +261,4 @@ ZERO = FALSE = Const(0)
 ONE = TRUE = Const(1)
 
 # These two modules are built on the classes above, and the operators call back into them.
-from tilefuse.fusion.index import (
-    algebra,
-    printer,
-)
+from tilefuse.fusion.index import algebra, printer  # noqa: E402

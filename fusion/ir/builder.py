@@ -1,17 +1,22 @@
-"""What the passes that replace a type with others share: a new fusion, and ways to add to it."""
+"""Adds tensors to a fusion, for the passes and the primitives. Users' tensors come from `ops`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import Location
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr, Index
-from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, IndexMap, Iota, Number, Op, Pointwise, View, ViewKind
+from tilefuse.fusion.ir.nodes import Constant, IndexMap, Iota, Number, Op, Pointwise, Reduction, View
 from tilefuse.fusion.ir.scalars import COMPARISONS
-from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import own_element
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.graph import Fusion
+    from tilefuse.fusion.ir.tensor import TensorView
+    from tilefuse.fusion.schedule.domain import IterDomain
 
 
 def reduced_places(tv: TensorView) -> list[int]:
@@ -26,47 +31,51 @@ def replaced(values: Sequence[Expr], place: int, value: Index) -> list[Expr]:
     return [algebra.expr(value) if d == place else old for d, old in enumerate(values)]
 
 
-class Rebuilder:
-    """New tensors take their names and source lines from the old one that they are `replacing`."""
+class Builder:
+    """New tensors take their name and their source line from the tensor last given to `like`."""
 
-    def __init__(self, old: Fusion) -> None:
-        self.fusion = Fusion(old.name, old.sizes)
-        self.fusion.gpu, self.fusion.index_bits = old.gpu, old.index_bits
-        self._name: str = "t"
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion = fusion
+        self._name: str | None = None
         self._location: Location | None = None
 
-    def replacing(self, tv: TensorView, suffix: str = "") -> None:
-        self._name, self._location = tv.name + suffix, tv.location
+    def like(self, tv: TensorView, name: str | None = None) -> Self:
+        self._name, self._location = name or tv.name, tv.location
+        return self
 
     def add(self, op: Op, shape: Sequence[Index], dtype: DataType, reduced: Sequence[int] = ()) -> TensorView:
         return self.fusion.add(op, shape, dtype, reduced=reduced, name=self._name, location=self._location)
 
     def apply(self, function: str, *operands: TensorView | Number, to: DataType | None = None) -> TensorView:
-        """A Pointwise. Numbers take the type of the last tensor, and so does the result by default."""
-        tensors = [x for x in operands if isinstance(x, TensorView)]
+        """Adds a Pointwise. Numbers take the type of the last tensor, and so does the result by default."""
+        tensors = [x for x in operands if not isinstance(x, Number)]
         dtype = tensors[-1].dtype
-        ready = tuple(x if isinstance(x, TensorView) else self.add(Constant(x), (), dtype) for x in operands)
+        ready = tuple(self.add(Constant(x), (), dtype) if isinstance(x, Number) else x for x in operands)
         shapes = zip(*(x.extents for x in tensors if x.axes), strict=True)
         shape = [next((size for size in sizes if size != 1), ONE) for sizes in shapes]
         result = to or (DataType.Bool if function in COMPARISONS else dtype)
         return self.add(Pointwise(function, ready), shape, result)
 
+    def iota(self, shape: Sequence[Expr], value: Callable[..., Index], dtype: DataType) -> TensorView:
+        """Adds a function of the position."""
+        return self.add(Iota(IndexMap.build(shape, lambda *index: [value(*index)])), shape, dtype)
+
     def along(
-        self, shape: Sequence[Expr], dim: int, value: Callable[[Expr], Index], to: DataType
+        self, shape: Sequence[Expr], dim: int, value: Callable[[Expr], Index], dtype: DataType
     ) -> TensorView:
-        """A function of the position along one axis, which broadcasts on the others."""
-        line = replaced([ONE] * len(shape), dim, shape[dim])
-        return self.add(Iota(IndexMap.build(line, lambda *index: [value(index[dim])])), line, to)
+        """Adds a function of the position along one axis, which broadcasts on the others."""
+        return self.iota(replaced([ONE] * len(shape), dim, shape[dim]), lambda *i: value(i[dim]), dtype)
 
     def view(
         self,
-        kind: ViewKind,
         x: TensorView,
         shape: Sequence[Expr],
         index: Callable[..., Sequence[Index]],
         valid: Callable[..., Expr] | None = None,
+        fill: Number = 0,
+        node: type[View] = View,
     ) -> TensorView:
-        """It is zero where it is not `valid`."""
+        """Adds a view. `index` and `valid` take one position for each axis of `shape`."""
 
         def source(*position: Expr) -> list[Index]:
             return [ZERO if size == 1 else i for i, size in zip(index(*position), x.extents, strict=True)]
@@ -74,4 +83,18 @@ class Rebuilder:
         condition = valid and IndexMap.build(shape, lambda *position: [valid(*position)])
         if condition and condition.results[0] == TRUE:
             condition = None
-        return self.add(View(kind, (x,), IndexMap.build(shape, source), condition), shape, x.dtype)
+        return self.add(node((x,), IndexMap.build(shape, source), condition, fill), shape, x.dtype)
+
+    def view_over(
+        self, x: TensorView, axes: Sequence[IterDomain], index: Sequence[Expr], shape: Sequence[Expr]
+    ) -> TensorView:
+        """Adds a view that holds `x[index]`, where `index` is in the variables of `axes`."""
+        return self.like(x).view(x, shape, lambda *at: IndexMap(tuple(a.var for a in axes), tuple(index))(at))
+
+    def reduce_keeping_axes(
+        self, function: str, x: TensorView, reduced: Sequence[int], dtype: DataType
+    ) -> TensorView:
+        """Adds a reduction of `x` whose reduced axes stay, with size 1."""
+        total = self.add(Reduction(function, (x,)), x.extents, dtype, reduced)
+        shape = [ONE if axis.is_reduction else axis.extent for axis in total.logical]
+        return self.view_over(total, total.logical, own_element(total.axes), shape)

@@ -1,20 +1,19 @@
-"""A fusion: tensors in a networkx graph, with the sizes that they depend on."""
+"""A fusion: a graph of tensors, with the sizes that they depend on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import heapq
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
-
-import networkx as nx
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import Location
-from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import Expr, Index, Var
+from tilefuse.fusion.index.expr import Index
 from tilefuse.fusion.index.sizes import Sizes
 from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Op, rebuild
 from tilefuse.fusion.ir.printer import describe
 from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.parallel import MemoryType, Pipeline
 from tilefuse.fusion.target.gpu import Gpu, typical_gpu
 
@@ -23,16 +22,18 @@ if TYPE_CHECKING:
 
 
 class Fusion:
-    """The graph has a node for each TensorView and an edge from each operand to its consumer."""
+    """Each tensor names its operands, and the fusion keeps the edges that run the other way."""
 
     def __init__(self, name: str = "fusion", sizes: Sizes | None = None) -> None:
         self.name = name
         self.sizes = Sizes() if sizes is None else sizes
-        self.graph: nx.DiGraph[TensorView] = nx.DiGraph()
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
-        self.scalar_limits: list[tuple[TensorView, Limit]] = []  # what ops require of run-time scalars
+        self.scalar_limits: list[tuple[TensorView, Limit]] = []  # for the host to check before a launch
+        self.count = 0  # of the tensors that have been added
         self.revision = 0  # counts the changes to the graph, for those who remember facts about it
+        self._consumers: dict[TensorView, dict[TensorView, None]] = {}  # in the order of definition
+        self._is_in_order = True  # whether each tensor was added after its operands
         self._sorted: list[TensorView] | None = None
         # What a schedule adds for the kernel as a whole.
         self.gpu: Gpu = typical_gpu("sm_90a")
@@ -51,17 +52,17 @@ class Fusion:
         name: str | None = None,
         location: Location | None = None,
     ) -> TensorView:
-        """A new tensor. `shape` includes the axes that it reduces, whose positions are `reduced`."""
-        name = name or f"t{len(self.graph)}"
-        tv = TensorView(self, name, tuple(shape), frozenset(reduced), dtype, location)
-        self.graph.add_node(tv, serial=len(self.graph))
+        """Adds a tensor. `shape` includes the axes that it reduces, whose positions are `reduced`."""
+        tv = TensorView(self, self.count, name, tuple(shape), frozenset(reduced), dtype, location)
+        self.count += 1
+        self._consumers[tv] = {}
         self.define(tv, definition)
         return tv
 
     def add_input(
         self, name: str, shape: Iterable[Index], dtype: DataType, memory: Strided | None
     ) -> TensorView:
-        """A tensor in global memory or, with no `memory`, a scalar that is passed by value."""
+        """Adds a tensor in global memory or, with no `memory`, a scalar that is passed by value."""
         tv = self.add(None, shape, dtype, name=name)
         if memory is not None:
             tv.memory_type, tv.memory = MemoryType.Global, memory
@@ -69,7 +70,7 @@ class Fusion:
         return tv
 
     def add_output(self, value: TensorView, memory: Strided, name: str | None = None) -> TensorView:
-        """A copy of `value` in global memory. So an output is never an input, a reduction or an operand."""
+        """Adds a copy of `value` in global memory. So an output is never an input or an operand."""
         op = CopyOp(Copy.Plain, (value,))
         tv = self.add(op, value.extents, value.dtype, name=name or "out", location=value.location)
         tv.memory_type, tv.memory = MemoryType.Global, memory
@@ -77,61 +78,55 @@ class Fusion:
         return tv
 
     def define(self, tv: TensorView, definition: Op | None) -> None:
-        """Give `tv` a definition in place of the one that it has."""
+        """Gives `tv` a definition in place of the one that it has. This is for the primitives alone."""
         self.revision, self._sorted = self.revision + 1, None
-        if tv.definition is not None:
-            self.graph.remove_edges_from(list(self.graph.in_edges(tv)))
+        for operand in tv.operands:
+            self._consumers[operand].pop(tv, None)
         tv.definition = definition
-        self.graph.add_edges_from((operand, tv) for operand in tv.operands)
+        for operand in tv.operands:
+            self._consumers[operand][tv] = None
+            self._is_in_order &= operand.serial < tv.serial
+
+    def redirect(self, old: TensorView, new: TensorView, readers: Iterable[TensorView]) -> None:
+        """Has these consumers of `old` read `new` instead. This is for the primitives alone."""
+        for reader in readers:
+            assert reader.definition is not None
+            self.define(reader, rebuild(reader.definition, [new if x is old else x for x in reader.operands]))
+
+    def prune(self) -> None:
+        """Removes the tensors that no output needs, but for the inputs."""
+        live = {*self.inputs, *backward_slice(self.outputs)}
+        for tv in [tv for tv in reversed(self.tensors) if tv not in live]:
+            self.define(tv, None)
+            del self._consumers[tv]
+
+    def consumers(self, tv: TensorView) -> list[TensorView]:
+        return list(self._consumers[tv])
 
     @property
     def tensors(self) -> list[TensorView]:
         """Every tensor, operands first, and otherwise in the order of definition."""
+        if self._is_in_order:
+            return list(self._consumers)
         if self._sorted is None:
-            serial: dict[TensorView, int] = nx.get_node_attributes(self.graph, "serial")
-            self._sorted = list(nx.lexicographical_topological_sort(self.graph, key=serial.__getitem__))
+            self._sorted = self._sort()
         return list(self._sorted)
+
+    def _sort(self) -> list[TensorView]:
+        waiting = {tv: len(set(tv.operands)) for tv in self._consumers}
+        ready, ordered = [(tv.serial, tv) for tv, count in waiting.items() if not count], []
+        while ready:
+            ordered.append(heapq.heappop(ready)[1])
+            for consumer in self._consumers[ordered[-1]]:
+                waiting[consumer] -= 1
+                if not waiting[consumer]:
+                    heapq.heappush(ready, (consumer.serial, consumer))
+        return ordered
 
     @property
     def mmas(self) -> list[TensorView]:
         """The results of the MmaOps."""
         return [tv for tv in self.tensors if isinstance(tv.definition, MmaOp)]
-
-    def import_tensors(
-        self,
-        wanted: Sequence[TensorView],
-        known: dict[TensorView, TensorView],
-        sizes: Mapping[Var, Expr] | None = None,
-    ) -> list[TensorView]:
-        """Define here, unscheduled, the `wanted` tensors of another fusion and what they are computed from.
-
-        `known` maps that fusion's tensors to ours. It must cover the inputs that are reached, and it is
-        extended. `sizes` replaces size variables.
-        """
-
-        def resize(e: Expr) -> Expr:
-            return algebra.substitute(e, sizes or {})
-
-        stack = list(reversed(wanted))
-        while stack:
-            tv = stack[-1]
-            if tv in known:
-                stack.pop()
-            elif missing := [operand for operand in tv.operands if operand not in known]:
-                stack += reversed(missing)
-            else:
-                assert tv.definition is not None, f"input {tv.name} has no counterpart"
-                known[tv] = self.add(
-                    rebuild(
-                        tv.definition, [known[operand] for operand in tv.operands], resize if sizes else None
-                    ),
-                    [resize(axis.extent) for axis in tv.logical],
-                    tv.dtype,
-                    reduced=[d for d, axis in enumerate(tv.logical) if axis.is_reduction],
-                    name=tv.name,
-                    location=tv.location,
-                )
-        return [known[tv] for tv in wanted]
 
     def __str__(self) -> str:
         return describe(self)

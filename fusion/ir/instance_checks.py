@@ -25,13 +25,19 @@ _shown: ContextVar[Callable[[Any], type] | None] = ContextVar("shown", default=N
 
 
 @contextmanager
-def showing(classes: Callable[[Any], type]) -> Iterator[None]:
+def showing(classes: Callable[[Any], type] | None) -> Iterator[None]:
     """`classes(value)` is the class that a traced value stands for."""
     token = _shown.set(classes)
     try:
         yield
     finally:
         _shown.reset(token)
+
+
+def stands_for_torch(value: object) -> bool:
+    """Whether a jitted function is being traced, and the value would be a PyTorch tensor in a plain call."""
+    classes = _shown.get()
+    return classes is not None and any(kind.__module__ == "torch" for kind in classes(value).__mro__)
 
 
 def shown_class(value: object, asker: FrameType) -> type:

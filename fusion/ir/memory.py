@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, Unfold, View
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, Unfold
+from tilefuse.fusion.ir.traverse import is_padded, resolve
 from tilefuse.fusion.target.gpu import IM2COL_CORNER_BITS, IM2COL_MAX_STEP, TMA_MAX_RANK, VECTOR_BYTES
 
 if TYPE_CHECKING:
@@ -54,16 +55,15 @@ class GlobalView:
 
 def global_view(tv: TensorView) -> GlobalView | None:
     """The tensor as strided global memory, if it is that or an unscheduled, unpadded view of that."""
-    base, index = tv, tuple(axis.index for axis in tv.axes)
-    while base.memory is None:
-        match base.definition:
-            case View(valid=None) as view if base.window is None:
-                index = view.index(index)
-            case CopyOp(Copy.Plain) if base.window is None:
-                pass
-            case _:
-                return None
-        base = base.operands[0]
+
+    def ends_chain(step: TensorView) -> bool:
+        is_special = isinstance(op := step.definition, CopyOp) and op.how is not Copy.Plain
+        return is_special or is_padded(step) or step.window is not None
+
+    found = resolve(tv, stop=ends_chain)
+    base, index = found.base, found.index
+    if base.memory is None:
+        return None
     affine = algebra.linear(algebra.dot(index, base.memory.strides), [axis.var for axis in tv.axes])
     if affine is None:
         return None
@@ -83,9 +83,6 @@ def im2col_obstacle(matrix: TensorView) -> str | None:
         return f"its stride is over {IM2COL_MAX_STEP}"
     rank = len(op.steps)
     limit = 1 << IM2COL_CORNER_BITS[rank] - 1
-    for d, count in enumerate(op.plan.results[-rank:]):
-        # For other sizes of the image, the upper corner differs by less than a step.
-        upper = matrix.fusion.sizes.hint((count - 1) * op.steps[d] + op.lower[d] - view.shape[2 + d] + 1) or 0
-        if max(abs(op.lower[d]), abs(upper) + op.steps[d]) >= limit or op.reach[d] >= 2 * limit:
-            return f"its padding or its filter reaches {limit} or more"
+    if max(*map(abs, op.lower), *op.overhang) >= limit or max(op.reach) >= 2 * limit:
+        return f"its padding or its filter reaches {limit} or more"
     return view.tma_obstacle()

@@ -6,11 +6,12 @@ an axis of size 1 broadcasts. Any other change of shape is a `View`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import FailedAssertion, Location
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
@@ -20,34 +21,11 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = bool | int | float | complex
 
-# A View's index alone decides its values. These kinds also tell a scheduler, or a derivative, what it is for.
-ViewRole: TypeAlias = Literal[
-    "beside",  # a prologue's input that each thread loads for itself
-    "broadcast",
-    "expand",
-    "fold",  # an image with neighbouring pixels as more channels
-    "interleaved",  # an array in an interleaved layout, as the tensor that it holds
-    "offsets",  # the ends of a grouped product's groups
-    "reshape",
-    "rfactor",  # the operand of a partial reduction
-    "scales",  # block scales, with one for each term of a product
-    "slice",
-    "squeeze",
-    "staged",  # a prologue's input that goes through the pipeline
-    "taps",  # filters as a matrix
-    "tiles",  # an epilogue's value, with an axis over the tiles that each reduce their own part
-    "unfold",  # an image as a convolution's matrix
-    "window",  # an image with an axis over each position's neighbours
-]
-# The others only name it for a reader.
-ViewKind: TypeAlias = (
-    ViewRole
-    | Literal["adjoint", "blocks", "bytes", "cat", "detach", "diagonal", "flip", "high", "low", "nibbles"]
-    | Literal["packed", "pad", "patch", "permute", "regroup", "unsqueeze"]
-)
+Element: TypeAlias = tuple[Expr, ...]  # a position in a tensor
 
-# A View of the kind "taps" arranges filters as a matrix in which each run of this many columns is strided.
-TAP_COLUMNS = 64
+TAP_COLUMNS = 64  # of a `Taps` matrix, each run of this many is strided
+SCALE_BLOCK = 128  # the elements along an axis that share a scale
+NIBBLES = {DataType.Int8: DataType.Int4, DataType.UInt8: DataType.UInt4}  # what a packed byte holds two of
 
 
 @dataclass(frozen=True)
@@ -69,8 +47,11 @@ class IndexMap:
         return tuple(algebra.substitute(result, values) for result in self.results)
 
     def with_sizes(self, resize: Callable[[Expr], Expr]) -> IndexMap:
-        shape = [resize(axis.limit) for axis in self.axes if axis.limit is not None]
-        resized = IndexMap(self.axes, tuple(map(resize, self.results)))
+        limits = [axis.limit for axis in self.axes if axis.limit is not None]
+        shape, results = list(map(resize, limits)), tuple(map(resize, self.results))
+        if shape == limits and results == self.results:
+            return self
+        resized = IndexMap(self.axes, results)
         return IndexMap.build(shape, lambda *index: resized(index))
 
 
@@ -100,6 +81,7 @@ class Assertion(str):
     location: Location | None
 
     def __new__(cls, message: str, location: Location | None) -> Assertion:
+        location = location and Location(location.file, location.line)  # without what a parser adds
         made = super().__new__(cls, f"assert[{location}: {message}]")
         made.message, made.location = message, location
         return made
@@ -120,10 +102,10 @@ class Pointwise:
 class View:
     """result[i] = source[index(i)] where valid(i) holds, and `fill` elsewhere.
 
-    Wherever it is valid, the index must lie inside the source.
+    Wherever it is valid, the index must lie inside the source. The index alone decides the values. A subclass
+    is a view that a pass, a scheduler or a derivative treats in a way of its own.
     """
 
-    kind: ViewKind
     operands: tuple[TensorView]
     index: IndexMap
     valid: IndexMap | None = None  # one result
@@ -131,6 +113,74 @@ class View:
 
     def valid_at(self, index: Sequence[Expr]) -> Expr:
         return TRUE if self.valid is None else self.valid(index)[0]
+
+
+class Broadcast(View):
+    """Puts the operand's axes among new ones of size 1."""
+
+
+class Expand(View):
+    """Repeats the operand along axes of size 1."""
+
+
+class Reshape(View):
+    """Keeps the elements in row-major order."""
+
+
+class Squeeze(View):
+    """Drops axes of size 1."""
+
+
+class Slice(View):
+    """Takes part of the operand."""
+
+
+class Pad(View):
+    """Extends the operand. In PyTorch that is a copy, and so is a `Flip`."""
+
+
+class Flip(View):
+    """Reverses axes."""
+
+
+class SlidingWindow(View):
+    """An image with an axis over each position's neighbours."""
+
+
+class Taps(View):
+    """A convolution's filters as a matrix."""
+
+
+class SpaceToDepth(View):
+    """An image with neighbouring pixels as more channels."""
+
+
+class Interleaved(View):
+    """An array in an interleaved layout, as the tensor that it holds."""
+
+
+class GroupEnds(View):
+    """The offsets of a grouped product."""
+
+
+class BlockScales(View):
+    """Block scales, with one for each term of a product."""
+
+
+class Factored(View):
+    """The operand of the first stage of a reduction, with the reduced axis split."""
+
+
+class Tiled(View):
+    """An epilogue's value, with an axis over the tiles that each reduce their own part."""
+
+
+class Staged(View):
+    """A prologue's input that goes through the pipeline in shared memory."""
+
+
+class Unstaged(View):
+    """A prologue's input that each thread loads for itself."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -146,6 +196,7 @@ class Unfold(View):
     lower: tuple[int, ...]
     reach: tuple[int, ...]  # the largest offsets
     run: int
+    overhang: tuple[int, ...]  # a bound on how far the last position lies from the image's last pixel
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,10 +222,42 @@ class Reduction:
 class MmaOp:
     """The sum of a * b over the result's reduction axes, formed in the result's type.
 
-    Each operand is first rounded to its own dtype.
+    Each factor is first rounded to its own dtype. The operands are a and b, then any scales, then any
+    offsets.
     """
 
-    operands: tuple[TensorView, TensorView]
+    operands: tuple[TensorView, ...]
+    # Each term is also multiplied by a scale for each factor, which is constant within blocks along K.
+    # Tensor cores sum a block, and the scales multiply that partial sum.
+    has_scales: bool = False
+    # Each float32 factor is `convert(x) * scale` for an 8-bit float x, and scales as above. The sum need only
+    # be as precise as a product of the x.
+    is_dequantized: bool = False
+    # The first axis runs over groups of rows, and is summed too. Only the terms of a row's own group count.
+    has_groups: bool = False
+    # Each element of a factor is a byte that holds two 4-bit integers, so K counts pairs. A term is the
+    # product of the low halves plus that of the high halves. Only tensor cores compute it.
+    is_packed: bool = False
+    # A sum of 8-bit floats may stay in the tensor cores' short accumulator.
+    fast_accumulate: bool = False
+
+    @property
+    def factors(self) -> tuple[TensorView, ...]:
+        return self.operands[:2]
+
+    @property
+    def scales(self) -> tuple[TensorView, ...]:
+        return self.operands[2:4] if self.has_scales else ()
+
+    @property
+    def offsets(self) -> TensorView | None:
+        return self.operands[-1] if self.has_groups else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its operands may be sliced or computed like those of any sum."""
+        flags = self.has_scales, self.is_dequantized, self.has_groups, self.is_packed, self.fast_accumulate
+        return not any(flags)
 
 
 class Copy(Enum):
@@ -214,35 +297,22 @@ def operand_index(op: Op, slot: int, index: Sequence[Expr]) -> tuple[Expr, ...] 
 
 def rebuild(op: Op, operands: Sequence[TensorView], resize: Callable[[Expr], Expr] | None = None) -> Op:
     """The same operation on other operands, and with other size expressions."""
-    if resize is not None and isinstance(op, Iota):
-        return Iota(op.value.with_sizes(resize))
-    if resize is not None and isinstance(op, Unfold):
-        op = replace(op, plan=op.plan.with_sizes(resize))
-    if resize is not None and isinstance(op, View):
-        op = replace(op, index=op.index.with_sizes(resize), valid=op.valid and op.valid.with_sizes(resize))
-    return replace(op, operands=tuple(operands))  # type: ignore[arg-type]
+    changes: dict[str, object] = {"operands": tuple(operands)}
+    if resize is not None:
+        changes |= {name: x.with_sizes(resize) for name, x in vars(op).items() if isinstance(x, IndexMap)}
+    copy = object.__new__(type(op))  # `dataclasses.replace` would be a fifth of the time to copy a graph
+    vars(copy).update(vars(op), **changes)
+    return copy
 
 
-def ancestors(
-    roots: Iterable[TensorView], operands: Callable[[TensorView], Iterable[TensorView]]
-) -> set[TensorView]:
-    """The roots too."""
-    found, stack = set(), list(roots)
-    while stack:
-        if (tv := stack.pop()) not in found:
-            found.add(tv)
-            stack += operands(tv)
-    return found
+def mma_of(tv: TensorView) -> MmaOp:
+    """The definition of a tensor that is known to be a product."""
+    assert isinstance(tv.definition, MmaOp)
+    return tv.definition
 
 
-def beneath_views(tv: TensorView) -> TensorView:
-    while isinstance(tv.definition, View):
-        tv = tv.operands[0]
-    return tv
-
-
-def has_role(tv: TensorView, role: ViewRole) -> bool:
-    return isinstance(tv.definition, View) and tv.definition.kind == role
+def is_grouped(tv: TensorView) -> bool:
+    return isinstance(tv.definition, MmaOp) and tv.definition.has_groups
 
 
 def is_assertion(tv: TensorView) -> bool:

@@ -66,7 +66,7 @@ def is_being_defined(fusion: Fusion) -> bool:
 
 
 def _equality(name: str) -> Callable[..., Any]:
-    """Compares elements while the fusion is being defined, and identity afterwards, as networkx expects."""
+    """Compares elements while the fusion is being defined, and afterwards identity, as lists expect."""
 
     def method(self: Operators, other: object) -> Any:
         if not is_being_defined(self.fusion) or other is None or isinstance(other, str):

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilefuse.fusion.ir.nodes import Constant, CopyOp, Gather, Iota, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.nodes import (
+    Assertion,
+    Constant,
+    CopyOp,
+    Gather,
+    Iota,
+    MmaOp,
+    Op,
+    Pointwise,
+    Reduction,
+    View,
+)
 from tilefuse.fusion.schedule.domain import Alias
 from tilefuse.fusion.schedule.parallel import Loop, MemoryType
 
@@ -30,6 +42,11 @@ def _names(tensors: Sequence[TensorView]) -> Names:
     return names
 
 
+def node_name(op: Op) -> str:
+    """The node's class in snake case."""
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
+
+
 def definition(tv: TensorView, names: Names | None = None) -> str:
     operands = ", ".join(names[operand] if names else operand.name for operand in tv.operands)
     reduced = [d for d, axis in enumerate(tv.logical) if axis.is_reduction]
@@ -38,17 +55,20 @@ def definition(tv: TensorView, names: Names | None = None) -> str:
             return repr(value)
         case Iota(position):
             return f"iota({position.results[0]})"
+        case Pointwise(Assertion() as function):
+            return f"assert({operands}, {function.message!r})"
         case Pointwise(function):
             return f"{function}({operands})"
-        case View(kind, _, index, valid, fill):
+        case View(_, index, valid, fill):
             otherwise = "" if valid is None else f" if {valid.results[0]} else {fill}"
-            return f"{kind}({operands}{list(index.results)}{otherwise})"
+            return f"{node_name(tv.definition)}({operands}{list(index.results)}{otherwise})"
         case Gather(_, dim):
             return f"gather({operands}, dim={dim})"
         case Reduction(function):
             return f"reduce_{function}({operands}, axes={reduced})"
-        case MmaOp():
-            return f"mma({operands}, axes={reduced})"
+        case MmaOp() as op:
+            flags = "".join(f", {name}" for name, value in vars(op).items() if value is True)
+            return f"mma({operands}, axes={reduced}{flags})"
         case CopyOp(how):
             return f"{how.value}({operands})"
     return "input" if tv.memory is not None else "scalar input"

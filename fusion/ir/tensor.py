@@ -50,14 +50,16 @@ class TensorView(Operators, GroupPrimitives):
     def __init__(
         self,
         fusion: Fusion,
-        name: str,
+        serial: int,
+        name: str | None,
         shape: tuple[Index, ...],
         reduced: frozenset[int],
         dtype: DataType,
         location: Location | None,
     ) -> None:
         self.fusion = fusion
-        self.name = name
+        self.serial = serial  # its place in the order of definition
+        self.name = name or f"t{serial}"
         self.dtype = dtype
         self.location = location
         self.definition: Op | None = None
@@ -69,11 +71,8 @@ class TensorView(Operators, GroupPrimitives):
         )
         self.axes = tuple(axis for axis in self.logical if not axis.is_reduction)  # what consumers see
         self.reduction_axes = tuple(axis for axis in self.logical if axis.is_reduction)
+        self.extents = tuple([axis.extent for axis in self.axes])
         self._reset_schedule()
-
-    @property
-    def extents(self) -> tuple[Expr, ...]:
-        return tuple(axis.extent for axis in self.axes)
 
     @property
     def operands(self) -> tuple[TensorView, ...]:
@@ -81,7 +80,7 @@ class TensorView(Operators, GroupPrimitives):
 
     @property
     def consumers(self) -> list[TensorView]:
-        return list(self.fusion.graph.successors(self))
+        return self.fusion.consumers(self)
 
     __hash__ = object.__hash__
 

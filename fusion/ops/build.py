@@ -14,6 +14,7 @@ from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr, Index
 from tilefuse.fusion.index.sizes import Sizes
 from tilefuse.fusion.ir.nodes import (
     Assertion,
+    Broadcast,
     Constant,
     IndexMap,
     Iota,
@@ -21,7 +22,6 @@ from tilefuse.fusion.ir.nodes import (
     Op,
     Pointwise,
     View,
-    ViewKind,
 )
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import current_call, error
@@ -161,7 +161,7 @@ def computed_as(value: Operand, dtype: DataType) -> TensorView:
 
 
 def view(
-    kind: ViewKind,
+    node: type[View],
     x: TensorView,
     shape: Sequence[Expr],
     index: Callable[..., Sequence[Index]],
@@ -181,14 +181,16 @@ def view(
     if condition is not None and condition.results[0] == TRUE:
         condition = None
     source = IndexMap.build(shape, source_index)
-    result = define(View(kind, (x,), source, condition, representable(fill, x.dtype)), shape, x.dtype)
+    result = define(node((x,), source, condition, representable(fill, x.dtype)), shape, x.dtype)
     result.from_scalars = is_weak(x)
     return result
 
 
-def arrange(kind: ViewKind, x: TensorView, shape: Sequence[Expr], places: Sequence[int | None]) -> TensorView:
+def arrange(
+    node: type[View], x: TensorView, shape: Sequence[Expr], places: Sequence[int | None]
+) -> TensorView:
     """A View in which axis d of `x` is axis `places[d]` of `shape`. None drops an axis of size 1."""
-    return view(kind, x, shape, lambda *index: [ZERO if place is None else index[place] for place in places])
+    return view(node, x, shape, lambda *index: [ZERO if place is None else index[place] for place in places])
 
 
 def common_shape(*shapes: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -222,4 +224,4 @@ def align(x: TensorView, shape: Sequence[Expr]) -> TensorView:
     wanted = operand_shape(x.extents, shape)
     if not x.axes or wanted == extents(x):
         return x
-    return arrange("broadcast", x, wanted, range(len(shape) - x.ndim, len(shape)))
+    return arrange(Broadcast, x, wanted, range(len(shape) - x.ndim, len(shape)))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilefuse.fusion.errors import DefinitionError, Location, user_location
 from tilefuse.fusion.ir.instance_checks import shown_class
-from tilefuse.fusion.ir.nodes import Pointwise, View
+from tilefuse.fusion.ir.nodes import Flip, Pad, Pointwise, View
 from tilefuse.fusion.ir.tensor import TensorView
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def storage_of(tv: TensorView) -> TensorView:
     """The tensor whose memory this one would share in PyTorch."""
     while True:
         match tv.definition:
-            case View(kind) if kind not in ("cat", "flip", "pad"):
+            case View() if not isinstance(tv.definition, Pad | Flip):
                 pass
             case Pointwise("cast" | "convert", (operand,)) if (
                 operand.dtype is tv.dtype and not operand.from_scalars

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.nodes import View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products, reductions, views
 from tilefuse.fusion.ops.context import error, op
@@ -93,9 +94,7 @@ def _simplified(x: TensorView, labels: Sequence[str], size: dict[str, Expr]) -> 
     kept = list(dict.fromkeys(label for label, extent in pairs if extent != 1 or size[label] == 1))
     shape = tuple(build.sizes().resolve(size[label]) for label in kept)
     if shape != build.extents(x):
-        x = build.arrange(
-            "diagonal", x, shape, [kept.index(label) if label in kept else None for label in labels]
-        )
+        x = build.arrange(View, x, shape, [kept.index(label) if label in kept else None for label in labels])
     return _Labelled(x, kept)
 
 

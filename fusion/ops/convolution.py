@@ -12,7 +12,7 @@ from dataclasses import replace
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
-from tilefuse.fusion.ir.nodes import TAP_COLUMNS, View
+from tilefuse.fusion.ir.nodes import TAP_COLUMNS, Broadcast, Taps, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, depthwise, pointwise, views
 from tilefuse.fusion.ops.context import error, op
@@ -104,7 +104,7 @@ def _finish(
         require_addable(bias, total, "the bias")
         along_channels = [bias.extents[0] if d == 1 else ONE for d in range(len(shape))]
         total = pointwise.add(
-            total, build.computed_as(build.arrange("broadcast", bias, along_channels, [1]), total.dtype)
+            total, build.computed_as(build.arrange(Broadcast, bias, along_channels, [1]), total.dtype)
         )
     result = build.convert(total, dtype)
     result.laid_out_like = operands[0]
@@ -128,10 +128,10 @@ def _forward(x: TensorView, w: TensorView, moves: Sequence[Sweep], groups: int, 
         return [group * per_group + k, channel, *taps]
 
     sides = [algebra.expr(groups), ONE, algebra.expr(per_group), unfolded.matrix.extents[3]]
-    filters = build.view("regroup", w, sides, weight, lambda *i: unfolded.weight(i[3])[2])
+    filters = build.view(View, w, sides, weight, lambda *i: unfolded.weight(i[3])[2])
     counts = [build.sizes().resolve(extent) for extent in (shape[0], *shape[2:])]
     return build.view(
-        "regroup",
+        View,
         _product(unfolded.matrix, filters),
         [build.sizes().resolve(extent) for extent in shape],
         lambda n, k, *pixel: [k // per_group, ZERO, number([n, *pixel], counts), k % per_group],
@@ -151,11 +151,11 @@ def _transposed(
         return [group * per_group + k, c, *taps]
 
     sides = [*phases.matrix.extents[:2], algebra.expr(channels), phases.matrix.extents[3]]
-    filters = build.view("regroup", w, sides, weight, lambda *i: phases.weight(i[1], i[3])[2])
+    filters = build.view(View, w, sides, weight, lambda *i: phases.weight(i[1], i[3])[2])
     if isinstance(filters.definition, View) and phases.run == per_group and per_group % TAP_COLUMNS == 0:
-        filters.definition = replace(filters.definition, kind="taps")
+        filters.definition = Taps(**vars(filters.definition))
     return build.view(
-        "regroup",
+        View,
         _product(phases.matrix, filters),
         [build.sizes().resolve(extent) for extent in shape],
         lambda n, c, *pixel: [c // channels, *phases.place(n, pixel), c % channels],
@@ -180,10 +180,10 @@ def _weight_gradient(
         n, *position = digits(pixel, counts)
         return [n, group * per_group + k, *position]
 
-    rows = build.view("regroup", dy, [count, algebra.expr(per_group), pixels], gradient)
+    rows = build.view(View, dy, [count, algebra.expr(per_group), pixels], gradient)
     sides = [count, ONE, algebra.expr(per_group), columns, pixels]
     return build.view(
-        "regroup",
+        View,
         accumulate([(rows, [0, 2, 4]), (unfolded.matrix, [0, 1, 4, 3])], sides, [4]),
         [build.sizes().resolve(extent) for extent in shape],
         lambda k, c, *taps: [k // per_group, ZERO, k % per_group, unfolded.column(c, taps)],

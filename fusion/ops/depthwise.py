@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Index
-from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.ir.nodes import Number, SlidingWindow, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, reductions
 from tilefuse.fusion.ops.products import accumulate
@@ -28,7 +28,7 @@ def window(
         return [s.source(p, tap) for s, p, tap in zip(sweeps, index[2:], index[2 + rank :], strict=False)]
 
     return build.view(
-        "window",
+        SlidingWindow,
         x,
         [build.sizes().resolve(extent) for extent in shape],
         lambda *i: [i[0], channel(i[1]), *pixel(i)],
@@ -51,9 +51,7 @@ def weight_gradient(x: TensorView, dy: TensorView, sweeps: Sequence[Sweep], mult
     # Each row is summed on its own first, so that a thread can walk along it and keep every tap's sum.
     rows = accumulate(operands, patches.extents, [1 + rank])
     total = reductions.fold("add", rows, [0, *range(2, 1 + rank)], False, rows.dtype)
-    return build.arrange(
-        "unsqueeze", total, [total.extents[0], ONE, *total.extents[1:]], [0, *range(2, 2 + rank)]
-    )
+    return build.arrange(View, total, [total.extents[0], ONE, *total.extents[1:]], [0, *range(2, 2 + rank)])
 
 
 def input_gradient(
@@ -79,14 +77,14 @@ def input_gradient(
         return algebra.all_of(test for pair in tests for test in pair)
 
     patches = build.view(
-        "window",
+        SlidingWindow,
         dy,
         shape,
         lambda *i: [i[0], i[1] * multiplier + i[-1], *(p // s.stride for p, s in unstrided(i))],
         reaches,
     )
     filters = build.view(
-        "regroup", w, [shape[1], *shape[2 + rank :]], lambda c, *i: [c * multiplier + i[-1], 0, *i[:-1]]
+        View, w, [shape[1], *shape[2 + rank :]], lambda c, *i: [c * multiplier + i[-1], 0, *i[:-1]]
     )
     reduced = range(2 + rank, len(shape))
     return accumulate([(patches, range(len(shape))), (filters, [1, *reduced])], shape, reduced)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr
+from tilefuse.fusion.ir.nodes import Expand
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise
 from tilefuse.fusion.ops.build import Shape
@@ -26,7 +27,7 @@ def _filled(shape: Sequence[Expr], value: Operand, dtype: DataType | None) -> Te
     if isinstance(value, TensorView) and value.axes:
         raise error(f"the value must be a scalar, but its shape is {build.show(value.extents)}.")
     scalar = pointwise.cast(value, dtype)
-    return build.arrange("expand", scalar, shape, []) if shape else scalar
+    return build.arrange(Expand, scalar, shape, []) if shape else scalar
 
 
 @op

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, Expr
-from tilefuse.fusion.ir.nodes import Gather
+from tilefuse.fusion.ir.nodes import Gather, Slice
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, views
 from tilefuse.fusion.ops.checks import in_range, require_indices
@@ -104,4 +104,4 @@ def _leading_part(x: TensorView, shape: Sequence[Expr], dim: int) -> TensorView:
     """All of axis `dim`, and of each other axis as much as `shape` has."""
     own = build.extents(x)
     wanted = (*shape[:dim], own[dim], *shape[dim + 1 :])
-    return x if wanted == own else build.arrange("slice", x, wanted, range(x.ndim))
+    return x if wanted == own else build.arrange(Slice, x, wanted, range(x.ndim))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index.expr import ONE
+from tilefuse.fusion.ir.nodes import GroupEnds
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, products, reductions, views
 from tilefuse.fusion.ops.context import error, op
@@ -14,7 +15,7 @@ from tilefuse.fusion.schedule.grouped import GatherGroup
 def groups_of_rows(offsets: TensorView, x: TensorView) -> TensorView:
     """[1, M, 1]: the first group that ends after each row of `x`, or else the number of groups."""
     shape = [build.extents(offsets)[0], build.extents(x)[0], ONE]
-    ends = build.arrange("offsets", offsets, [shape[0], ONE, ONE], [0])
+    ends = build.arrange(GroupEnds, offsets, [shape[0], ONE, ONE], [0])
     rows, groups = (build.along(shape, d, lambda i: i, DataType.Int) for d in (1, 0))
     first = pointwise.choose(rows < build.convert(ends, DataType.Int), groups, Size(shape[0]), DataType.Int)
     return reductions.amin(first, 0, keepdim=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.nodes import Interleaved, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.context import error, op
@@ -59,7 +60,7 @@ def from_layout(x: TensorView, layout: str) -> TensorView:
     def index(*i: Expr) -> list[Expr]:
         return [*(i[d] // form.block if d == 1 else i[d] for d in form.order), i[1] % form.block]
 
-    return build.view("interleaved", x, shape, index)
+    return build.view(Interleaved, x, shape, index)
 
 
 @op
@@ -81,4 +82,4 @@ def to_layout(x: TensorView, layout: str) -> TensorView:
         position[1] = position[1] * form.block + i[-1]
         return position
 
-    return build.view("blocks", x, shape, index)
+    return build.view(View, x, shape, index)

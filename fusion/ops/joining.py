@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr
-from tilefuse.fusion.ir.nodes import Number
+from tilefuse.fusion.ir.nodes import Number, Pad
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
@@ -40,7 +40,7 @@ def _place(x: TensorView, shape: Sequence[Expr], offsets: Sequence[Expr], fill: 
     def index(*position: Expr) -> list[Expr]:
         return [i - offset for i, offset in zip(position, offsets, strict=True)]
 
-    return build.view("pad", x, shape, index, _is_inside(x, shape, offsets), fill)
+    return build.view(Pad, x, shape, index, _is_inside(x, shape, offsets), fill)
 
 
 @op
@@ -91,7 +91,7 @@ def _pad_from_inside(
     def index(*position: Expr) -> list[Expr]:
         return [border(i - before[d], old[d]) if d in padded else i for d, i in enumerate(position)]
 
-    return build.view("pad", x, shape, index)
+    return build.view(Pad, x, shape, index)
 
 
 def _tensors(tensors: object) -> list[TensorView]:

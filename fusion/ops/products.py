@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index.expr import ONE, Expr
-from tilefuse.fusion.ir.nodes import MmaOp
+from tilefuse.fusion.ir.nodes import Broadcast, MmaOp
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
@@ -52,7 +52,7 @@ def accumulate(
     for x, places in operands:
         spanned = {place for place, extent in zip(places, x.extents, strict=True) if extent != 1}
         own = [extent if d in spanned else ONE for d, extent in enumerate(shape)]
-        placed.append(build.arrange("broadcast", x, own, places))
+        placed.append(build.arrange(Broadcast, x, own, places))
     return build.define(MmaOp((placed[0], placed[1])), shape, dtype, reduced)
 
 

@@ -8,8 +8,9 @@ from typing import TypeAlias
 
 from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.ir.nodes import Number, ancestors
+from tilefuse.fusion.ir.nodes import Number
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.ops.context import error
 from tilefuse.fusion.ops.symbolic import Size
 
@@ -111,5 +112,5 @@ def type_of_scalars(values: Sequence[Operand]) -> DataType:
 def _is_declared_double(value: Operand) -> bool:
     if not isinstance(value, TensorView):
         return isinstance(value, DeclaredDouble | DeclaredComplexDouble)
-    sources = ancestors([value], lambda tv: tv.operands)
+    sources = backward_slice([value])
     return any(tv.is_declared and tv.dtype in DECLARED_NUMBERS for tv in sources)

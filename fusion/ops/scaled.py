@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
-from tilefuse.fusion.ir.nodes import MmaOp, Pointwise
+from tilefuse.fusion.ir.nodes import SCALE_BLOCK, BlockScales, Broadcast, MmaOp, Pointwise, Squeeze
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, products
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand, kind_of
 from tilefuse.fusion.ops.sweeps import is_traced
-from tilefuse.fusion.products import SCALE_BLOCK, DequantizedMmaOp, FastMmaOp
 
 M, N, K = range(3)  # the product's axes
 
@@ -26,7 +27,7 @@ def _as_matrix(scale: Operand, name: str) -> TensorView:
             f"{name} must have one element or two axes, but its shape is {build.show(value.extents)}. "
             f"For a vector, write {name}{hint}."
         )
-    return value if value.ndim == 2 else build.arrange("broadcast", value, (ONE, ONE), [None] * value.ndim)
+    return value if value.ndim == 2 else build.arrange(Broadcast, value, (ONE, ONE), [None] * value.ndim)
 
 
 def _spread(scale: TensorView, name: str, x: TensorView, places: tuple[int, int]) -> TensorView:
@@ -47,13 +48,13 @@ def _spread(scale: TensorView, name: str, x: TensorView, places: tuple[int, int]
         shared.append(1 if is_each else SCALE_BLOCK)
     shape = list(map(sizes.resolve, shape))
     return build.view(
-        "scales", scale, shape, lambda *i: [i[p] // n for p, n in zip(places, shared, strict=True)]
+        BlockScales, scale, shape, lambda *i: [i[p] // n for p, n in zip(places, shared, strict=True)]
     )
 
 
 def _dequantized(x: TensorView, scale: TensorView, places: tuple[int, int]) -> TensorView:
     shape = [build.extents(x)[places.index(d)] if d in places else ONE for d in range(3)]
-    value = build.convert(build.arrange("broadcast", x, shape, places), DataType.Float)
+    value = build.convert(build.arrange(Broadcast, x, shape, places), DataType.Float)
     return build.define(Pointwise("mul", (value, scale)), shape, DataType.Float)
 
 
@@ -87,10 +88,10 @@ def scaled_mm(
     if all(scale.extents[K] == 1 for scale in scales) or build.is_empty(shape) or not is_traced(shape):
         total = products.batched_product(a, b, b_is_transposed=False)
         if use_fast_accum and isinstance(total.definition, MmaOp):
-            total.definition = FastMmaOp(total.definition.operands)
+            total.definition = replace(total.definition, fast_accumulate=True)
         for scale in scales:
-            total = total * build.view("squeeze", scale, scale.extents[:K], lambda m, n: [m, n, ZERO])
+            total = total * build.view(Squeeze, scale, scale.extents[:K], lambda m, n: [m, n, ZERO])
     else:
         operands = _dequantized(a, scales[0], (M, K)), _dequantized(b, scales[1], (K, N))
-        total = build.define(DequantizedMmaOp(operands), shape, DataType.Float, [K])
+        total = build.define(MmaOp(operands, is_dequantized=True), shape, DataType.Float, [K])
     return build.convert(total if bias is None else total + products.addend(bias, total, "the bias"), dtype)

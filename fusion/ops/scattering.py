@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
-from tilefuse.fusion.ir.nodes import Pointwise, View
+from tilefuse.fusion.ir.nodes import Broadcast, Pointwise, Slice, SlidingWindow, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, reductions, sorting, views
 from tilefuse.fusion.ops.checks import in_range, require_indices
@@ -74,7 +74,7 @@ def _without_repeats(index: TensorView, dim: int) -> TensorView:
     """Indices that were expanded, as PyTorch's scatter_add needs them, are sorted only once."""
     kept = {dim, *_varying_axes(index)}
     shape = tuple(extent if d in kept else ONE for d, extent in enumerate(build.extents(index)))
-    return index if shape == build.extents(index) else build.arrange("slice", index, shape, range(index.ndim))
+    return index if shape == build.extents(index) else build.arrange(Slice, index, shape, range(index.ndim))
 
 
 def _by_comparing(values: TensorView, dim: int, index: TensorView, size: Expr) -> TensorView:
@@ -131,9 +131,9 @@ def _sums_to_block_ends(values: TensorView, bins: TensorView, rows: TensorView, 
 
     def following(x: TensorView) -> TensorView:
         shape = [x.extents[0], length, algebra.expr(block), ONE]
-        return build.view("window", x, shape, lambda b, i, j, _: [b, i // block * block + j])
+        return build.view(SlidingWindow, x, shape, lambda b, i, j, _: [b, i // block * block + j])
 
-    own = build.arrange("broadcast", bins, [batch, length, ONE, ONE], [0, 1])
+    own = build.arrange(Broadcast, bins, [batch, length, ONE, ONE], [0, 1])
     is_later = build.iota(
         [ONE, length, algebra.expr(block), ONE],
         lambda b, i, j, _: algebra.at_most(i % block, j),
@@ -181,7 +181,7 @@ def scatter_add(x: TensorView, dim: int, index: TensorView, src: TensorView) -> 
         if not _fits(need, src.extents[d]) or (d != dim and not _fits(need, x.extents[d])):
             raise error(f"{shapes}. At dim {d} the indices are too large.")
     if build.extents(src) != build.extents(index):
-        src = build.arrange("slice", src, build.extents(index), range(src.ndim))
+        src = build.arrange(Slice, src, build.extents(index), range(src.ndim))
     return _added(x, _grown(scattered(src, dim, index, x.extents[dim], checks=True), build.extents(x)))
 
 

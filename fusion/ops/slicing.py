@@ -9,6 +9,8 @@ from typing import Any
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
+from tilefuse.fusion.ir.instance_checks import stands_for_torch
+from tilefuse.fusion.ir.nodes import Slice
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, views
 from tilefuse.fusion.ops.checks import in_range
@@ -36,7 +38,7 @@ def _take(x: TensorView, ranges: Mapping[int, _Range]) -> TensorView:
         steps = iter(position)
         return [part.start if part.length is None else part.start + next(steps) * part.step for part in parts]
 
-    return build.view("slice", x, [part.length for part in parts if part.length is not None], index)
+    return build.view(Slice, x, [part.length for part in parts if part.length is not None], index)
 
 
 def _position(given: object, extent: Expr, dim: int) -> _Range:
@@ -76,10 +78,10 @@ def getitem(x: TensorView, key: Any) -> TensorView:
     """`x[key]`."""
     shape = build.extents(x)
     if isinstance(key, TensorView) and key.dtype is not DataType.Bool and shape:
-        if key.dtype is DataType.UInt8:
+        if key.dtype is DataType.UInt8 and stands_for_torch(key):
             raise error(
-                "PyTorch takes an index of uint8 for a mask, and NumPy for positions. Use ops.where for a "
-                "mask, or cast positions with .long()."
+                "PyTorch takes an index of uint8 for a mask. Use ops.where for a mask, or cast positions "
+                "with .long()."
             )
         return gathering.take(x, 0, in_range(key, shape[0], wraps=True))
     entries = list(build.as_tuple(key))

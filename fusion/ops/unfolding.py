@@ -6,13 +6,14 @@ rows of a shared-memory tile. The columns that this adds are zero.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr
-from tilefuse.fusion.ir.nodes import IndexMap, Unfold
+from tilefuse.fusion.ir.nodes import IndexMap, Pad, SpaceToDepth, Unfold, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.sweeps import Sweep, digits, fixed, number
@@ -49,7 +50,7 @@ def _pad_channels(x: TensorView, groups: int, channels: int, to: int) -> TensorV
         return x
     shape = [x.extents[0], algebra.expr(groups * to), *x.extents[2:]]
     return build.view(
-        "pad",
+        Pad,
         x,
         shape,
         lambda n, c, *pixel: [n, c // to * channels + c % to, *pixel],
@@ -95,7 +96,7 @@ def unfold(
         )
         return algebra.all_of([plan(*index)[1], *inside])
 
-    matrix = build.view("regroup" if is_plain else "unfold", x, shape, source, None if is_plain else valid)
+    matrix = build.view(View, x, shape, source, None if is_plain else valid)
     if not is_plain and matrix.operands:
         strides, lower = tuple(s.stride for s in sweeps), tuple(-s.before for s in sweeps)
         window = {
@@ -103,9 +104,19 @@ def unfold(
             "steps": strides,
             "lower": lower,
             "reach": tuple(reach),
+            "overhang": tuple(map(_overhang, sweeps, counts[1:], extents[2:])),
         }
         matrix.definition = Unfold(**vars(matrix.definition), **window, run=run)  # type: ignore[arg-type]
     return matrix, run
+
+
+def _overhang(sweep: Sweep, count: Expr, size: Expr) -> int:
+    """The first of 15, 31, 63, ... that bounds the distance from the last position to the last pixel."""
+    distance = sweep.source(count - 1, algebra.expr(0)) - (size - 1)
+    bounds = ((1 << bits) - 1 for bits in itertools.count(4))
+    return next(
+        b for b in bounds if build.sizes().decide(algebra.within(distance + b, algebra.expr(2 * b + 1)))
+    )
 
 
 class Unfolding:
@@ -136,7 +147,7 @@ class Unfolding:
         width = build.sizes().extent(algebra.ceildiv((last.count - 1) * last.stride + last.taps, step)) * step
         n, _, *rows, _ = build.extents(x)
         padded = build.view(
-            "pad",
+            Pad,
             x,
             [n, algebra.expr(pitch), *rows, width],
             lambda *i: [*i[:-1], i[-1] - last.before],
@@ -146,7 +157,7 @@ class Unfolding:
         )
         length = last.taps * pitch
         folded = build.view(
-            "fold",
+            SpaceToDepth,
             padded,
             [n, algebra.expr(length), *rows, last.count],
             lambda n, c, *i: [n, c % pitch, *i[:-1], i[-1] * last.stride + c // pitch],

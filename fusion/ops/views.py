@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
 from tilefuse.fusion.index.sizes import cancel
+from tilefuse.fusion.ir.nodes import Broadcast, Expand, Flip, Reshape, Squeeze, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
 from tilefuse.fusion.ops.build import Dims, Shape
@@ -40,7 +41,7 @@ def broadcast(x: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
     if len(flags) == len(shape):
         return x
     kept = dict(zip(places, shape, strict=True))
-    return build.arrange("broadcast", x, [kept.get(d, ONE) for d in range(len(flags))], places)
+    return build.arrange(Broadcast, x, [kept.get(d, ONE) for d in range(len(flags))], places)
 
 
 @op
@@ -58,7 +59,7 @@ def squeeze(x: TensorView, dim: Dims = None) -> TensorView:
     if len(kept) == len(shape):
         return x
     places = [kept.index(d) if d in kept else None for d in range(len(shape))]
-    return build.arrange("squeeze", x, [shape[d] for d in kept], places)
+    return build.arrange(Squeeze, x, [shape[d] for d in kept], places)
 
 
 @op
@@ -69,13 +70,13 @@ def permute(x: TensorView, dims: Sequence[int]) -> TensorView:
         raise error(f"the dims {list(order)} must name each of the {len(shape)} axes of {build.show(shape)}.")
     if order == tuple(range(len(shape))):
         return x
-    return build.arrange("permute", x, [shape[d] for d in order], [order.index(d) for d in range(len(shape))])
+    return build.arrange(View, x, [shape[d] for d in order], [order.index(d) for d in range(len(shape))])
 
 
 @op
 def detach(x: TensorView) -> TensorView:
     """The same values, through which no gradient flows."""
-    return build.arrange("detach", x, build.extents(x), range(x.ndim))
+    return build.arrange(View, x, build.extents(x), range(x.ndim))
 
 
 @op
@@ -94,7 +95,7 @@ def flip(x: TensorView, dims: Sequence[int] | int) -> TensorView:
     def index(*position: Expr) -> list[Expr]:
         return [shape[d] - 1 - i if d in flipped else i for d, i in enumerate(position)]
 
-    return build.view("flip", x, shape, index)
+    return build.view(Flip, x, shape, index)
 
 
 def _is_inferred(size: object) -> bool:
@@ -116,7 +117,7 @@ def expand(x: TensorView, shape: Shape) -> TensorView:
         raise error(f"{build.show(old)} cannot become {build.show(new)}: only an axis of size 1 can grow.")
     if build.extents(x) == tuple(map(build.sizes().resolve, new)):
         return x
-    return build.arrange("expand", x, new, range(added, len(new)))
+    return build.arrange(Expand, x, new, range(added, len(new)))
 
 
 @op
@@ -157,7 +158,7 @@ def regroup(x: TensorView, shape: Sequence[Expr], groups: Sequence[tuple[slice, 
                 digits.append(flat // stride if is_outermost else flat // stride % extent)
         return digits
 
-    return build.view("reshape", x, new, index)
+    return build.view(Reshape, x, new, index)
 
 
 def _groups(old: Sequence[Expr], new: Sequence[Expr | None]) -> Iterator[tuple[slice, slice]]:

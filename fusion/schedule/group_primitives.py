@@ -7,31 +7,31 @@ from typing import TYPE_CHECKING
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Var
-from tilefuse.fusion.ir.nodes import IndexMap, MmaOp, View
+from tilefuse.fusion.ir.nodes import GroupEnds, IndexMap, MmaOp, View, is_grouped
+from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.fusion.schedule.domain import IterDomain, Transform
-from tilefuse.fusion.schedule.grouped import GatherGroup, GroupedMmaOp, SplitGroups, TakeGroup
+from tilefuse.fusion.schedule.grouped import GatherGroup, SplitGroups, TakeGroup
 from tilefuse.fusion.schedule.primitives import Primitives, is_count
 
 if TYPE_CHECKING:
     from tilefuse.fusion.ir.tensor import TensorView
 
 
-def has_groups(product: TensorView) -> bool:
+def picks_a_group(product: TensorView) -> bool:
     """Whether it multiplies every row with every matrix, only for the row's own group to be picked."""
-    readers = [reader.definition for reader in product.consumers]
-    return type(product.definition) is MmaOp and len(readers) == 1 and isinstance(readers[0], GatherGroup)
+    op, readers = product.definition, [reader.definition for reader in product.consumers]
+    return isinstance(op, MmaOp) and op.is_plain and len(readers) == 1 and isinstance(readers[0], GatherGroup)
 
 
 def _offsets(product: TensorView) -> TensorView:
-    if not isinstance(product.definition, GroupedMmaOp):
+    if not is_grouped(product):
         raise ScheduleError(f"{product.name} has no groups to take. Use the result of join_groups(), once.")
-    return product.operands[2]
+    return product.operands[-1]
 
 
-def _source(tv: TensorView) -> TensorView:
-    while isinstance(tv.definition, View) and tv.definition.kind in ("offsets", "regroup"):
-        tv = tv.operands[0]
-    return tv
+def _source(offsets: TensorView) -> TensorView:
+    """What the user gave as the offsets."""
+    return beneath(offsets.operands[0], lambda tv: isinstance(tv.definition, GroupEnds))
 
 
 class GroupPrimitives(Primitives):
@@ -40,17 +40,17 @@ class GroupPrimitives(Primitives):
     def join_groups(self) -> TensorView:
         """Return one sum, over the groups and K, in place of all products and the choice of one."""
         every, fusion = self._tv, self._tv.fusion
-        if not has_groups(every) or every.transforms or every.window is not None:
+        if not picks_a_group(every) or every.transforms or every.window is not None:
             raise ScheduleError(f"join_groups takes the unscheduled MmaOp of a grouped_mm, not {every.name}.")
         (picked,) = every.consumers
         assert isinstance(picked.definition, GatherGroup)
         ends = picked.definition.ends()
         shape = [ends.extents[0], ONE, ONE, ONE]
-        view = View("regroup", (ends,), IndexMap.build(shape, lambda group, *_: [group, ZERO, ZERO]))
+        view = View((ends,), IndexMap.build(shape, lambda group, *_: [group, ZERO, ZERO]))
         offsets = fusion.add(view, shape, ends.dtype, name=ends.name, location=ends.location)
         a, b = every.operands
         total = fusion.add(
-            GroupedMmaOp((a, b, offsets)),
+            MmaOp((a, b, offsets), has_groups=True),
             [axis.extent for axis in every.logical],
             every.dtype,
             reduced=[0, *(d for d, axis in enumerate(every.logical) if axis.is_reduction)],
@@ -58,7 +58,7 @@ class GroupPrimitives(Primitives):
             location=every.location,
         )
         rows = IndexMap.build(picked.extents, lambda _, *index: index)
-        fusion.define(picked, View("regroup", (total,), rows))
+        fusion.define(picked, View((total,), rows))
         return total
 
     def split_groups(self, rows: IterDomain, height: int, product: TensorView) -> SplitGroups:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import Gather, MmaOp, has_role
+from tilefuse.fusion.ir.nodes import Gather, GroupEnds
 
 if TYPE_CHECKING:
     from tilefuse.fusion.ir.tensor import TensorView
@@ -21,21 +21,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class GatherGroup(Gather):
     """Takes, from the products [group, row, column] of every row with every matrix, those of each row's own
-    group. Its indices come from the offsets through a View of the kind "offsets"."""
+    group. Its indices come from the offsets through a `GroupEnds`."""
 
     def ends(self) -> TensorView:
         """That view, [E, 1, 1]."""
         found = [self.operands[1]]
-        while not has_role(found[0], "offsets"):
+        while not isinstance(found[0].definition, GroupEnds):
             found = [*found[1:], *found[0].operands]
         return found[0]
-
-
-@dataclass(frozen=True, eq=False)
-class GroupedMmaOp(MmaOp):
-    """The same as one sum, over the first axis and K, in which only the terms of a row's own group count."""
-
-    operands: tuple[TensorView, TensorView, TensorView]  # type: ignore[assignment]  # the third is the offsets
 
 
 @dataclass(frozen=True, eq=False)

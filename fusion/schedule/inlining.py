@@ -226,7 +226,7 @@ def own_window(tv: TensorView, depth: int) -> Window:
 def equivalent_axes(tv: TensorView) -> dict[IterDomain, int]:
     """Number the fusion's logical axes, giving one number to those that some op reads in step."""
     links: nx.Graph[IterDomain] = nx.Graph()
-    for consumer in tv.fusion.graph:
+    for consumer in tv.fusion.tensors:
         links.add_nodes_from(consumer.logical)
         by_var = {axis.var: axis for axis in consumer.logical}
         index = [axis.index for axis in consumer.logical]

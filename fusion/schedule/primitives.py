@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, cast
 from tilefuse.fusion.errors import DefinitionError, ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Index
+from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
 from tilefuse.fusion.ir.nodes import Copy, CopyOp, rebuild
 from tilefuse.fusion.ir.operators import SPLIT_ADVICE, is_being_defined
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
 from tilefuse.fusion.schedule.domain import Alias, IterDomain, Merge, Split, Transform
 from tilefuse.fusion.schedule.parallel import (
@@ -335,14 +337,11 @@ class Primitives:
                 f"Cannot cache after {tv.name}: nothing reads it. For an output, use cache_before()."
             )
         readers = tv.consumers if consumers is None else list(consumers)
-        if not readers or not all(tv.fusion.graph.has_edge(tv, reader) for reader in readers):
+        if not readers or not set(tv.consumers).issuperset(readers):
             raise ScheduleError(f"Cannot cache after {tv.name} for {readers}. Name some of {tv.consumers}.")
         name = name or f"{tv.name}_cache"
         cache = tv.fusion.add(CopyOp(how, (tv,)), tv.extents, tv.dtype, name=name, location=tv.location)
-        for reader in readers:
-            assert reader.definition is not None
-            operands = [cache if operand is tv else operand for operand in reader.operands]
-            tv.fusion.define(reader, rebuild(reader.definition, operands))
+        tv.fusion.redirect(tv, cache, readers)
         return cache
 
     def cache_before(self, how: Copy = Copy.Plain, *, name: str | None = None) -> TensorView:
@@ -490,3 +489,22 @@ def circular_buffer(
         tv.pipeline = pipeline
     tensors[0].fusion.pipelines.append(pipeline)
     return pipeline
+
+
+def recompute(tensors: Iterable[TensorView], consumers: Iterable[TensorView]) -> list[TensorView]:
+    """Have `consumers` read new copies of these tensors, which are returned. The copies read each other."""
+    tensors, consumers = list(tensors), list(consumers)
+    chosen = set(tensors)
+    copies: dict[TensorView, TensorView] = {}
+    for tv in backward_slice(tensors, lambda tv: tv not in chosen):
+        if tv not in chosen:
+            continue
+        if tv.definition is None or tv.memory is not None or tv.transforms or tv.window is not None:
+            raise ScheduleError(
+                f"Cannot recompute {tv.name}. It must be unscheduled, and no input or output."
+            )
+        op = rebuild(tv.definition, [copies.get(operand, operand) for operand in tv.operands])
+        copies[tv] = Builder(tv.fusion).like(tv).add(op, logical_shape(tv), tv.dtype, reduced_places(tv))
+    for tv, copy in copies.items():
+        tv.fusion.redirect(tv, copy, [reader for reader in consumers if tv in reader.operands])
+    return [copies[tv] for tv in tensors]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, Expr
-from tilefuse.fusion.ir.nodes import IndexMap, MmaOp, Reduction, View, broadcast_index, rebuild
+from tilefuse.fusion.ir.nodes import Factored, IndexMap, MmaOp, Reduction, broadcast_index, rebuild
 from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.schedule.domain import IterDomain, walk_back
 
@@ -42,8 +42,8 @@ def rfactor(tv: TensorView, first: Sequence[IterDomain]) -> TensorView:
         both = IndexMap.build(shape, source)
         valid = None if both.results[-1] == TRUE else IndexMap(both.axes, both.results[-1:])
         index = IndexMap(both.axes, both.results[:-1])
-        view = View("rfactor", (operand,), index, valid, identity(function, operand.dtype))
-        return fusion.add(view, shape, operand.dtype, location=tv.location)
+        view = Factored((operand,), index, valid, identity(function, operand.dtype))
+        return fusion.add(view, shape, operand.dtype, name=f"{operand.name}_terms", location=tv.location)
 
     partial = fusion.add(
         rebuild(op, [padded(operand) for operand in op.operands]),

@@ -45,7 +45,7 @@ def _pieces(name: str, arguments: Mapping[str, Any]) -> int:
 
 def check_result(result: object, fusion: Fusion) -> None:
     """Refuses values that would double with each further line."""
-    if len(fusion.graph) > MAX_TENSORS:
+    if fusion.count > MAX_TENSORS:
         raise error(f"the fusion has more than {MAX_TENSORS:,} tensors, which is the limit. Split it.")
     if isinstance(result, TensorView) and result.ndim > MAX_AXES:
         raise error(f"the result has {result.ndim} axes, and the limit is {MAX_AXES}. Use flatten.")

@@ -94,7 +94,7 @@ class Listing:
         self._bind_sizes(inputs)
         for tv in inputs:
             tv.is_declared = True
-        named = [tv for tv in self.fusion.graph if id(tv) in self.names]
+        named = [tv for tv in self.fusion.tensors if id(tv) in self.names]
         recording, count = copy.copy(self.recording), len(self.recording.outputs)
         recording.outputs = [*recording.outputs, *named]
         results = recording.replay(inputs)

@@ -16,7 +16,7 @@ from tilefuse.codegen import kernel_ir as ir
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index import expr as ix
-from tilefuse.fusion.ir import scalars
+from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.runtime.simulator import access, scalars
 from tilefuse.runtime.simulator.faults import INT32_LIMIT, Fault, require_int32
@@ -185,7 +185,7 @@ class Scope:
     def _apply(self, node: ir.Apply) -> Getter:
         operands, dtype = [self.value(arg) for arg in node.args], node.dtype
         a, b = operands[0], operands[-1]
-        if node.function in scalars.CONVERSIONS:
+        if node.function in CONVERSIONS:
             return lambda crew: scalars.cast(a(crew), dtype)
         if node.function not in scalars.FUNCTIONS:
             raise Fault(f"there is no function {node.function!r}")

@@ -96,7 +96,7 @@ def _run(
 
 def _evaluate(e: Expr, sizes: Mapping[Var, int]) -> int:
     e = algebra.expr(e)
-    if missing := sorted(var.name for var in e.vars if var not in sizes and var.definition is None):
+    if missing := sorted(var.name for var in e.vars if var.origin not in sizes and var.definition is None):
         raise Fault(f"no value was given for {', '.join(missing)}")
     return int(algebra.evaluate(e, sizes))
 

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import CopyOp, Gather, Pointwise, View, operand_index
+from tilefuse.fusion.ir.nodes import CopyOp, Element, Gather, Pointwise, View, operand_index
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view, own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 
-Element: TypeAlias = tuple[Expr, ...]
-Sizes: TypeAlias = Mapping[Var, int]
 
-
-def evaluate(e: Expr, sizes: Sizes) -> int:
+def evaluate(e: Expr, sizes: Mapping[Var, int]) -> int:
     return int(algebra.evaluate(e, sizes))
 
 
@@ -33,12 +30,8 @@ def long_axes(axes: Iterable[IterDomain]) -> list[IterDomain]:
     return [axis for axis in axes if not axis.is_broadcast]
 
 
-def own_element(axes: Iterable[IterDomain]) -> Element:
-    return tuple(axis.index for axis in axes)
-
-
-def is_view(tv: TensorView) -> bool:
-    return isinstance(tv.definition, View | CopyOp)
+def is_empty(tv: TensorView) -> bool:
+    return any(extent == 0 for extent in tv.extents)
 
 
 def is_transparent(tv: TensorView) -> bool:
@@ -49,34 +42,18 @@ def is_transparent(tv: TensorView) -> bool:
     return is_view(tv)
 
 
-def source_of(tv: TensorView, through: Callable[[TensorView], bool] = is_transparent) -> TensorView:
-    while through(tv):
-        tv = tv.operands[0]
-    return tv
+def source_of(tv: TensorView) -> TensorView:
+    """The first tensor, going down, that is not transparent."""
+    return beneath(tv, is_transparent)
 
 
-def _is_plain_view(tv: TensorView) -> bool:
+def is_plain_view(tv: TensorView) -> bool:
     return isinstance(tv.definition, View) and tv.definition.valid is None
 
 
 def is_load(tv: TensorView) -> bool:
     """Whether the tensor is an input in global memory, or an unpadded view of one."""
-    return source_of(tv, _is_plain_view).memory is not None and not isinstance(tv.definition, CopyOp)
-
-
-def cone(roots: Iterable[TensorView], stop: Callable[[TensorView], bool]) -> list[TensorView]:
-    """The roots and what they are computed from, operands first, down to and including each `stop`."""
-    done: dict[TensorView, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        tv, expanded = stack.pop()
-        if tv in done:
-            continue
-        if expanded or stop(tv):
-            done[tv] = None
-        else:
-            stack += [(tv, True), *((operand, False) for operand in reversed(tv.operands))]
-    return list(done)
+    return beneath(tv, is_plain_view).memory is not None and not isinstance(tv.definition, CopyOp)
 
 
 @dataclass(frozen=True)
@@ -88,12 +65,11 @@ class Access:
 
     @staticmethod
     def of(tv: TensorView, element: Element) -> Access:
-        """`tv` is in global memory, or is a view or a copy of something that is."""
-        while tv.memory is None:
-            if isinstance(tv.definition, View):
-                element = tv.definition.index(element)
-            tv = tv.operands[0]
-        return Access(tv, element)
+        """The access behind a tensor in global memory, or behind views, copies and widenings of one."""
+        found = resolve(tv, element)
+        if found.base.memory is None:
+            return Access.of(found.base.operands[0], found.index)
+        return Access(found.base, found.index)
 
     @cached_property
     def address(self) -> Expr:
@@ -172,7 +148,7 @@ class Reads:
         def ends_walk(tv: TensorView) -> bool:
             return bool(tv.reduction_axes) or is_load(tv)
 
-        for tv in reversed(cone(read, ends_walk)):
+        for tv in reversed(backward_slice(read, ends_walk)):
             if not ends_walk(tv):
                 self._visit(tv, self.elements[tv])
 

@@ -9,11 +9,12 @@ from typing import TypeAlias
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, FloorDiv, Mod
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import MmaOp, Reduction, View
+from tilefuse.fusion.ir.nodes import Element, MmaOp, Reduction
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import is_padded, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.inlining import elements_read
-from tilefuse.scheduler.analysis.access import Element, long_axes, own_element, volume
+from tilefuse.scheduler.analysis.access import long_axes, volume
 from tilefuse.scheduler.steps import merge_all
 
 # For each axis of the accumulator that a tensor spans, the position on it, in the tensor's own variables.
@@ -29,7 +30,7 @@ class Reshaping:
 
     @property
     def is_exact(self) -> bool:
-        """Or else the accumulator has more elements, as the phases of a strided convolution may."""
+        """True if every split divides its axis. False if the accumulator is padded, as in a strided dgrad."""
         return all(outer.extent * inner.extent == axis.extent for axis, (outer, inner) in self.splits.items())
 
     def undo(self, tv: TensorView) -> dict[IterDomain, IterDomain]:
@@ -71,8 +72,8 @@ def _reshaping(place: Mapping[IterDomain, Expr], long: list[IterDomain]) -> Resh
     return Reshaping(splits, merges) if len(used) == len(set(used)) == len(long) else None
 
 
-class Frame:
-    """The first product's axes, to which its siblings and the tensors after them are tied."""
+class AccumulatorMap:
+    """Maps the axes of an epilogue's tensors, and of sibling products, to those of the first accumulator."""
 
     def __init__(self, mma: TensorView) -> None:
         self.axes = long_axes(mma.axes)
@@ -82,9 +83,9 @@ class Frame:
         self.add_product(mma)
 
     @staticmethod
-    def of(segment: Fusion) -> Frame:
+    def of(segment: Fusion) -> AccumulatorMap:
         first, *siblings = segment.mmas
-        frame = Frame(first)
+        frame = AccumulatorMap(first)
         for mma in siblings:
             frame.add_product(mma)
         for tv in segment.tensors:
@@ -160,11 +161,9 @@ class Frame:
         place = self.place(tv)
         return None if place is None else _reshaping(place, long_axes(tv.logical))
 
-    def obstacle(self, tv: TensorView) -> str | None:
-        is_padded = isinstance(tv.definition, View) and tv.definition.valid is not None
-        if is_padded or self.reshaping(tv) is None:
-            return "it does not read each element of the product once, in place"
-        return None
+    def is_in_place(self, tv: TensorView) -> bool:
+        """Whether the tensor reads each element of the product once, so that an epilogue can compute it."""
+        return not is_padded(tv) and self.reshaping(tv) is not None
 
     def columns_axis(self, tv: TensorView) -> int | None:
         """The axis of a tensor that runs along the last of the accumulator's axes that it spans."""

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import networkx as nx
-
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import operand_index
+from tilefuse.fusion.ir.nodes import Element, operand_index
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.scheduler.analysis.access import Element, cone, own_element
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, own_element
 
 
 def can_overwrite(fusion: Fusion, input: TensorView, output: TensorView) -> bool:
     """Whether the output may be exactly this input: each element reads it at its own position, if at all."""
-    between = nx.descendants(fusion.graph, input)
+    between = set(forward_slice([input]))
     position = own_element(output.axes)
     elements: dict[TensorView, Element] = {output: position}
-    for tv in reversed(cone([output], lambda tv: tv not in between)):
+    for tv in reversed(backward_slice([output], lambda tv: tv not in between)):
         if tv not in between:
             continue
         if tv.reduction_axes:

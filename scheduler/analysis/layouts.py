@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 
 PITCH_BYTES = 128  # a row of a tile then lies in one cache line
 
 
-def dense_layout(tv: TensorView, innermost: int | None) -> Strided:
-    """Row-major, but for the `innermost` axis."""
-    return Strided.dense(tv.extents, tuple(sorted(range(len(tv.axes)), key=lambda d: d == innermost)))
+def dense_layout(shape: Sequence[Expr], innermost: int | None) -> Strided:
+    """A row-major layout, but for the `innermost` axis."""
+    return Strided.dense(tuple(shape), tuple(sorted(range(len(shape)), key=lambda d: d == innermost)))
 
 
-def padded_layout(tv: TensorView, innermost: int, pitch_bytes: int = PITCH_BYTES) -> Strided:
-    """The same, with rows that start at multiples of `pitch_bytes`."""
-    unit = pitch_bytes * 8 // tv.dtype.bits
-    shape = list(tv.extents)
-    shape[innermost] = algebra.ceildiv(shape[innermost], unit) * unit
-    return Strided.dense(tuple(shape), dense_layout(tv, innermost).order)
+def padded_layout(
+    shape: Sequence[Expr], dtype: DataType, innermost: int, pitch_bytes: int = PITCH_BYTES
+) -> Strided:
+    """A dense layout whose rows start at multiples of `pitch_bytes`."""
+    unit = pitch_bytes * 8 // dtype.bits
+    return dense_layout(replaced(shape, innermost, algebra.ceildiv(shape[innermost], unit) * unit), innermost)
 
 
-def allocated_bytes(tv: TensorView, memory: Strided | None = None) -> Expr:
-    """What a tensor takes in this layout, or else in its own."""
-    memory = memory or tv.memory
+def allocated_bytes(tv: TensorView) -> Expr:
+    """The bytes that a temporary takes."""
+    memory = tv.memory
     assert memory is not None
     outermost = next((d for d in memory.order if memory.strides[d] != 0), None)
     elements = 1 if outermost is None else tv.extents[outermost] * memory.strides[outermost]

@@ -1,7 +1,7 @@
-"""Sums that wait for another reduction of the same rows, and yet can be formed in parts.
+"""Matches online softmax, `sum(exp(x - max))`, and parallel variance, `sum((x - mean) ** 2)`.
 
-`sum(exp(x - s))` and `sum((x - s) ** 2)` need `s`, a maximum or a mean, before their first term. But each
-part of a row can measure `x` from a pivot of its own, and be corrected once `s` is known.
+Both need a statistic of the row before their first term. But each tile can use its own maximum or mean, and a
+second stage corrects its sum: that is Chan's form of Welford's algorithm for the variance.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from typing import Literal
 
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, Reduction, View, broadcast_index, rebuild
+from tilefuse.fusion.ir.nodes import Element, MmaOp, Pointwise, Reduction, View, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.scheduler.analysis.access import Element, Reads, own_element, source_of, volume
+from tilefuse.fusion.ir.traverse import own_element
+from tilefuse.scheduler.analysis.access import Reads, source_of, volume
 
 
 @dataclass(frozen=True)
-class Pivot:
+class OnlineReduction:
     kind: Literal["exp", "square"]
     value: TensorView  # x
     shift: TensorView  # s
@@ -40,7 +41,7 @@ def _applied(tv: TensorView, chain: list[TensorView]) -> tuple[str, tuple[Tensor
     return tv.definition.function if isinstance(tv.definition, Pointwise) else "", tv.operands
 
 
-def pivot_of(total: TensorView) -> Pivot | None:
+def online_form(total: TensorView) -> OnlineReduction | None:
     op = total.definition
     if not isinstance(op, Reduction) or op.function != "add" or total.dtype.kind is not Kind.Float:
         return None
@@ -55,7 +56,7 @@ def pivot_of(total: TensorView) -> Pivot | None:
         return None
     for value, shift in (operands, operands[::-1])[: 1 + is_square]:
         if value.extents == shape and _is_statistic(shift, total):
-            return Pivot("square" if is_square else "exp", value, shift, tuple(reversed(chain)))
+            return OnlineReduction("square" if is_square else "exp", value, shift, tuple(reversed(chain)))
     return None
 
 
@@ -74,23 +75,13 @@ def _is_statistic(shift: TensorView, total: TensorView) -> bool:
 
 
 def private_chain(total: TensorView) -> tuple[TensorView, ...]:
-    """The tensors of a pivoted sum that nothing else reads: all of them, or none."""
-    pivot = pivot_of(total)
-    return pivot.chain if pivot and all(len(tv.consumers) == 1 for tv in pivot.chain) else ()
+    """The tensors of an online reduction that nothing else reads: all of them, or none."""
+    online = online_form(total)
+    return online.chain if online and all(len(tv.consumers) == 1 for tv in online.chain) else ()
 
 
-def make_private(total: TensorView) -> None:
-    """Give a pivoted sum its own copy of the tensors from `x - s` on, if others read them too."""
-    pivot, fusion = pivot_of(total), total.fusion
-    if pivot is None or private_chain(total):
-        return
-    known = {operand: operand for operand in pivot.chain[0].operands}
-    assert total.definition is not None
-    fusion.define(total, rebuild(total.definition, fusion.import_tensors(total.operands, known)))
-
-
-def feeds_back(reduction: TensorView) -> bool:
-    """Whether its result is spread over the rows again, as a norm's is. Pivoted sums do not count."""
+def normalizes(reduction: TensorView) -> bool:
+    """Whether its result is spread over the rows again, as a norm's is. Online reductions do not count."""
     size, stack, seen = volume(reduction.axes), reduction.consumers, set()
     while stack:
         tv = stack.pop()
@@ -109,7 +100,7 @@ def feeds_back(reduction: TensorView) -> bool:
 
 
 def _sum_after(difference: TensorView) -> TensorView | None:
-    """The pivoted sum whose private chain starts at this tensor."""
+    """The online reduction whose private chain starts at this tensor."""
     tv = difference
     while isinstance(tv.definition, Pointwise) and len(tv.consumers) == 1:
         (tv,) = tv.consumers

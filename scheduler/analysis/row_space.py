@@ -5,8 +5,10 @@ from __future__ import annotations
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.nodes import Gather, broadcast_index, operand_index
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import own_element
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.scheduler.analysis.access import long_axes, own_element
+from tilefuse.scheduler.analysis.access import long_axes
+from tilefuse.scheduler.rejections import Reason
 
 
 def _extents(axes: list[IterDomain]) -> list[Expr]:
@@ -37,18 +39,18 @@ class RowSpace:
         own = [*self._rows_of[member], *self.columns_of(member)]
         return dict(zip(own, [*self.rows, *self.columns], strict=False))
 
-    def admit(self, tv: TensorView) -> str | None:
-        """Make `tv` a member, or say why it cannot be one."""
+    def admit(self, tv: TensorView) -> Reason | None:
+        """Makes `tv` a member, or says why it cannot be one."""
         rows = (
             self._rows_through_operands(tv) if any(map(self.__contains__, tv.operands)) else self._alike(tv)
         )
         if rows is None:
-            return f"does not keep to one row of {self.first.name}"
+            return Reason.LeavesRow
         columns = [axis for axis in long_axes(tv.logical) if axis not in rows]
         if tv.reduction_axes and columns != long_axes(tv.reduction_axes):
-            return f"reduces other axes than {self.first.name} does"
+            return Reason.OtherAxes
         if columns and _extents(columns) != _extents(self.columns):
-            return f"has rows of another shape than those that {self.first.name} reduces"
+            return Reason.OtherRowShape
         self._rows_of[tv] = rows
         return None
 

@@ -1,10 +1,10 @@
-"""Copies of a fusion that know more about its sizes: what divides them, and how wide an index must be."""
+"""Specializes a segment on facts about its sizes: what divides them, and how wide an index must be."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilefuse.fusion.index import algebra
@@ -12,18 +12,12 @@ from tilefuse.fusion.index.expr import Const, Expr, FloorDiv, Mod, Sum, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
 from tilefuse.fusion.ir.nodes import Iota, View
-from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.rewrite import copy_fusion
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, own_element
 from tilefuse.fusion.target.gpu import TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES
-from tilefuse.scheduler.analysis.access import (
-    Access,
-    Sizes,
-    cone,
-    evaluate,
-    is_load,
-    long_axes,
-    own_element,
-    volume,
-)
+from tilefuse.scheduler.analysis.access import Access, evaluate, is_load, long_axes, volume
+from tilefuse.scheduler.sizes import SizeClass
 
 # Short of 2^31, because a ragged tile forms indices past the end before it masks them.
 MAX_32_BIT_INDEX = 2**31 - 2**27
@@ -31,46 +25,62 @@ MAX_32_BIT_INDEX = 2**31 - 2**27
 Divisors: TypeAlias = tuple[tuple[Var, int], ...]
 
 
-def copy_fusion(
-    fusion: Fusion, sizes: Mapping[Var, Expr] | None = None, known: dict[TensorView, TensorView] | None = None
-) -> Fusion:
-    """An unscheduled copy, without dead tensors, in which `sizes` replaces size variables.
+@dataclass(frozen=True)
+class Facts:
+    """All that a segment's kernel assumes of the sizes, before a scheduler sees it."""
 
-    `known` receives the copy of each tensor.
-    """
-    sizes = sizes or {}
-    known = {} if known is None else known
-
-    def memory_of(tv: TensorView) -> Strided:
-        assert tv.memory is not None
-        return replace(tv.memory, strides=tuple(algebra.substitute(s, sizes) for s in tv.memory.strides))
-
-    copy = Fusion(fusion.name, fusion.sizes)
-    copy.gpu, copy.index_bits = fusion.gpu, fusion.index_bits
-    for tv in fusion.inputs:
-        shape = [algebra.substitute(extent, sizes) for extent in tv.extents]
-        known[tv] = copy.add_input(tv.name, shape, tv.dtype, None if tv.memory is None else memory_of(tv))
-    # In the order of definition, which is the order in which the segmenter meets them.
-    live = set(cone([output.operands[0] for output in fusion.outputs], lambda tv: False))
-    copy.import_tensors([tv for tv in fusion.tensors if tv in live], known, sizes)
-    for output in fusion.outputs:
-        copy.add_output(known[output.operands[0]], memory_of(output), output.name)
-    return copy
+    divisors: Divisors
+    constants: tuple[tuple[Var, int], ...]  # the sizes of a row that the kernel holds whole
+    index_bits: int
+    tma_reaches: bool
 
 
-def refined(fusion: Fusion, divisors: Divisors) -> Fusion:
-    return copy_fusion(fusion, {var: var.with_divisor(divisor) for var, divisor in divisors})
+class Specializer:
+    def __init__(self, segment: Fusion, row: tuple[Expr, int] | None, may_use_tma: bool) -> None:
+        """`row` is a size to compile in, if it is at most the number beside it."""
+        self._segment, self._row = segment, row
+        self._alignments, self._index_width = Alignments(segment.tensors), IndexWidth(segment)
+        self._tma_reach = TmaReach(segment) if may_use_tma else None
+
+    def facts(self, sizes: SizeClass, partial_copies: int = 1) -> Facts:
+        constants: Divisors = ()
+        if (
+            self._row is not None
+            and sizes.is_exact(row := self._row[0])
+            and evaluate(row, sizes) <= self._row[1]
+        ):
+            constants = tuple((var, sizes[var]) for var in sorted(row.vars, key=lambda var: var.key))
+        bits = self._index_width.bits(sizes, partial_copies)
+        tma_reaches = self._tma_reach is None or self._tma_reach.holds(sizes)
+        return Facts(self._alignments.divisors(sizes), constants, bits, tma_reaches)
+
+    def apply(self, facts: Facts) -> Fusion:
+        constants = {var: Const(size) for var, size in facts.constants}
+        fusion = copy_fusion(self._segment, refinements(facts.divisors) | constants)
+        fusion.index_bits = facts.index_bits
+        if not facts.tma_reaches:
+            fusion.gpu = replace(fusion.gpu, tma_reaches=False)
+        return fusion
+
+
+def refinements(divisors: Divisors) -> dict[Var, Expr]:
+    return {var: var.refined(divisor=divisor) for var, divisor in divisors}
 
 
 class Alignments:
-    """Finds the few facts of divisibility on which a fusion's vector accesses depend.
+    """Finds the few facts of divisibility on which the vector accesses to some tensors depend.
 
     Any other size stays as it is, so that changing it does not ask for another kernel.
     """
 
-    def __init__(self, fusion: Fusion) -> None:
-        loads = [tv for tv in fusion.graph if is_load(tv) and not all(map(is_load, tv.consumers))]
-        tensors = [*loads, *fusion.outputs]
+    def __init__(self, tensors: Sequence[TensorView]) -> None:
+        """The accesses are the loads among `tensors`, and then the outputs."""
+        outputs = [tv for tv in tensors if tv.memory is not None and tv.operands]
+        loads = [
+            tv for tv in tensors if is_load(tv) and not (tv.consumers and all(map(is_load, tv.consumers)))
+        ]
+        is_symbolic = any(e.vars for tv in tensors for e in _sizes_of(tv))
+        tensors = [tv for tv in (*loads, *outputs) if is_symbolic]
         accesses = {tv: Access.of(tv, own_element(tv.axes)) for tv in tensors}
         ranks = {tv: len(access.moves_with(tv.axes)) for tv, access in accesses.items()}
         starts: dict[Expr, None] = {}
@@ -89,17 +99,30 @@ class Alignments:
         self._starts = sorted((e for e in starts if e.vars), key=lambda e: len(e.vars))
         self._lengths = [e for e in lengths if e.vars]
 
-    def divisors(self, sizes: Sizes) -> Divisors:
+    def divisors(self, sizes: SizeClass) -> Divisors:
         known: dict[Var, int] = {}
         # Half-aligned rows still allow narrower vectors, but a length matters only if it leaves no remainder.
-        whole = [e for e in self._lengths if evaluate(e, sizes) % self._width == 0]
+        whole = [e for e in self._lengths if _is_multiple(e, self._width, sizes)]
         for e in (*self._starts, *whole):
             if _divisor(e, known) % self._width:
                 # Half of a size, as the bytes of 4-bit integers are, takes a size that twice as much divides.
                 width = self._width * (2 if any(map(_is_half, e.walk())) else 1)
-                known |= {var: math.lcm(known.get(var, 1), math.gcd(sizes[var], width)) for var in e.vars}
+                known |= {
+                    var: math.lcm(known.get(var, 1), math.gcd(sizes.divisor(var), width)) for var in e.vars
+                }
         useful = ((var, divisor) for var, divisor in known.items() if divisor > var.divisor)
         return tuple(sorted(useful, key=lambda item: item[0].key))
+
+
+def _sizes_of(tv: TensorView) -> tuple[Expr, ...]:
+    return (*tv.extents, *(tv.memory.strides if tv.memory else ()))
+
+
+def _is_multiple(e: Expr, n: int, sizes: SizeClass) -> bool:
+    known = (
+        evaluate(e, sizes) if sizes.is_exact(e) else _divisor(e, {var: sizes.divisor(var) for var in e.vars})
+    )
+    return known % n == 0
 
 
 def _is_half(e: Expr) -> bool:
@@ -125,13 +148,13 @@ class IndexWidth:
     """Decides between 32-bit and 64-bit indices."""
 
     def __init__(self, fusion: Fusion) -> None:
-        self._counts = {volume(axes) for tv in fusion.graph for axes in (tv.axes, tv.reduction_axes)}
+        self._counts = {volume(axes) for tv in fusion.tensors for axes in (tv.axes, tv.reduction_axes)}
         self._layouts = {
-            tuple(zip(tv.extents, tv.memory.strides, strict=True)) for tv in fusion.graph if tv.memory
+            tuple(zip(tv.extents, tv.memory.strides, strict=True)) for tv in fusion.tensors if tv.memory
         }
         # Sizes and positions that are used as numbers, or to find an element, are index arithmetic too.
         self._numbers: set[Expr] = set()
-        for tv in fusion.graph:
+        for tv in fusion.tensors:
             match tv.definition:
                 case Iota(value):
                     self._numbers.update(value.results[0].walk())
@@ -140,7 +163,7 @@ class IndexWidth:
                         nodes = (node for result in found.results for node in result.walk())
                         self._numbers.update(node for node in nodes if node.vars.isdisjoint(found.axes))
 
-    def bits(self, sizes: Sizes, copies: int = 1) -> int:
+    def bits(self, sizes: SizeClass, copies: int = 1) -> int:
         """`copies` is the number of partial results that a split reduction keeps for each element."""
         counts = [evaluate(count, sizes) for count in self._counts]
         spans = [
@@ -156,31 +179,33 @@ class TmaReach:
 
     def __init__(self, fusion: Fusion) -> None:
         # Its products' axes, and those of the views that they load: a flat output is stored by the former.
-        tensors = cone(fusion.mmas, lambda tv: False)
+        tensors = backward_slice(fusion.mmas)
         self._extents = {axis.extent for tv in tensors for axis in tv.logical}
-        views = filter(None, map(global_view, fusion.graph))
+        views = filter(None, map(global_view, fusion.tensors))
         self._strides_bytes = {stride * view.base.dtype.bytes for view in views for stride in view.strides}
 
-    def holds(self, sizes: Sizes) -> bool:
+    def holds(self, sizes: SizeClass) -> bool:
         return all(evaluate(extent, sizes) <= TMA_MAX_EXTENT for extent in self._extents) and all(
             evaluate(stride, sizes) <= TMA_MAX_STRIDE_BYTES for stride in self._strides_bytes
         )
 
 
-def _magnitude(e: Expr, sizes: Sizes) -> int:
+def _magnitude(e: Expr, sizes: SizeClass) -> int:
     """A bound on the value and on its partial sums, at any position."""
     match e:
         case Const(value):
             return abs(value)
-        case Var(limit=limit) if limit is not None and e not in sizes and e.definition is None:
+        case Var(limit=limit) if limit is not None and e.origin not in sizes and e.definition is None:
             return evaluate(limit, sizes)
         case Var():
             return abs(evaluate(e, sizes))
         case Sum():
             terms = algebra.terms_of(e).items()
             return sum(abs(c) * math.prod(_magnitude(atom, sizes) for atom in atoms) for atoms, c in terms)
-        case FloorDiv(a, b) if all(var in sizes for var in b.vars):
+        case FloorDiv(a, b) if all(var.origin in sizes for var in b.vars) and sizes.is_exact(b):
             return _magnitude(a, sizes) // max(1, abs(evaluate(b, sizes))) + 1
+        case FloorDiv(a, b):
+            return _magnitude(a, sizes) // max(1, b.lo) + 1
         case Mod(_, b):
             return _magnitude(b, sizes)
     return min(max(_magnitude(arg, sizes) for arg in e.args), max(-e.lo, e.hi))

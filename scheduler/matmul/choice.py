@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -14,14 +14,14 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.scheduler.analysis.contraction import unfolded
 from tilefuse.scheduler.matmul.candidates import candidates
 from tilefuse.scheduler.matmul.config import Config, Problem
 from tilefuse.scheduler.matmul.cost import LINE_BYTES, Extents, Model
-from tilefuse.scheduler.matmul.operands import loaded_view, unfolded
+from tilefuse.scheduler.matmul.operands import loaded_view
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import LONGEST_ROW, problem_of
 from tilefuse.scheduler.matmul.roles import Roles
-from tilefuse.scheduler.plan import Options
 
 SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
@@ -97,13 +97,29 @@ def _model(problem: Problem, params: MatmulParams) -> Model:
     return Model(candidates(problem, params))
 
 
-_chooser = lru_cache(maxsize=256)(_Chooser)
+class Ranking:
+    """Ranks the kernels for one segment."""
+
+    def __init__(self, segment: Fusion) -> None:
+        self._chooser = lru_cache(maxsize=64)(partial(_Chooser, segment))
+
+    def scored(self, sizes: Mapping[Var, int], params: MatmulParams | None) -> list[tuple[Config, float]]:
+        """The candidates with their estimated times, best first."""
+        params = params or MatmulParams()
+        return _scored(self._chooser(params), sizes, params)
+
+    def varied(self, sizes: Mapping[Var, int], params: MatmulParams | None) -> list[Config]:
+        """The candidates, best first, but with those that are nearly alike moved back."""
+        seen: Counter[object] = Counter()
+
+        def alike_before(config: Config) -> int:
+            seen[config.cta_tile, config.schedule] += 1
+            return (seen[config.cta_tile, config.schedule] - 1) // 3
+
+        return sorted((config for config, _ in self.scored(sizes, params)), key=alike_before)
 
 
-def _scored(segment: Fusion, sizes: Mapping[Var, int], options: Options) -> list[tuple[Config, float]]:
-    """The candidates with their estimated times, best first."""
-    params = options.params or MatmulParams()
-    chooser = _chooser(segment, params)
+def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -> list[tuple[Config, float]]:
     extents, model = chooser.extents(sizes), chooser.model
     configs, times, handicap = list(model.configs), model.microseconds(extents), chooser.handicap
     handicap = handicap * np.where(model.is_wasteful(extents), 1000, 1)
@@ -111,22 +127,3 @@ def _scored(segment: Fusion, sizes: Mapping[Var, int], options: Options) -> list
         configs, times = configs + more, np.concatenate([times, Model(more).microseconds(extents)])
         handicap = np.concatenate([handicap, np.full(len(more), WORTH_A_COMPILE)])
     return [(configs[n], times[n]) for n in np.argsort(times * handicap, kind="stable")]
-
-
-def choose(segment: Fusion, sizes: Mapping[Var, int], options: Options) -> Config:
-    return _scored(segment, sizes, options)[0][0]
-
-
-def microseconds(segment: Fusion, sizes: Mapping[Var, int], options: Options) -> float:
-    return float(_scored(segment, sizes, options)[0][1])
-
-
-def ranked(segment: Fusion, sizes: Mapping[Var, int], options: Options) -> list[Config]:
-    """The kernels that could run this segment, those that look fastest first, with near twins moved back."""
-    seen: Counter[object] = Counter()
-
-    def twins_before(config: Config) -> int:
-        seen[config.cta_tile, config.schedule] += 1
-        return (seen[config.cta_tile, config.schedule] - 1) // 3
-
-    return sorted((config for config, _ in _scored(segment, sizes, options)), key=twins_before)

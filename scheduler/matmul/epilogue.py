@@ -13,7 +13,7 @@ from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 from tilefuse.fusion.target.layouts import fragment
-from tilefuse.scheduler.analysis.accumulator_map import Frame
+from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap
 from tilefuse.scheduler.matmul.config import INPUT_STAGES, WARP_ROWS, Config
 from tilefuse.scheduler.matmul.reductions import join_pieces, schedule_reductions
 from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
@@ -96,7 +96,7 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
             cache(own, reduction, reduction.loop[reduction.depth - 1], None)
 
 
-def _index_alike(readers: list[TensorView], frame: Frame) -> bool:
+def _index_alike(readers: list[TensorView], frame: AccumulatorMap) -> bool:
     """A reader that merges axes of the accumulator, as a flat one does, spells its indices another way."""
     if not any(found is None or found.splits for found in map(frame.reshaping, readers)):
         return True

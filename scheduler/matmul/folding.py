@@ -7,7 +7,7 @@ while another warpgroup has the tensor cores.
 from __future__ import annotations
 
 from tilefuse.fusion.index.expr import ZERO
-from tilefuse.fusion.ir.nodes import IndexMap, MmaOp, Pointwise, Reduction, View, has_role
+from tilefuse.fusion.ir.nodes import BlockScales, IndexMap, MmaOp, Pointwise, Reduction, Slice, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
@@ -21,7 +21,7 @@ def _of_steps(scale: TensorView) -> TensorView:
     terms, shape = scale.definition, scale.extents[:-1]
     assert isinstance(terms, View)
     index = IndexMap.build(shape, lambda *i: terms.index([*i, ZERO]))
-    return scale.fusion.add(View("slice", terms.operands, index), shape, scale.dtype)
+    return scale.fusion.add(Slice(terms.operands, index), shape, scale.dtype)
 
 
 def _scale_sums(partial: TensorView, acc: TensorView) -> list[TensorView]:
@@ -38,7 +38,7 @@ def _scale_sums(partial: TensorView, acc: TensorView) -> list[TensorView]:
 
 def _spreading(scale: TensorView) -> TensorView:
     """The view that gives each element its block's scale."""
-    while not has_role(scale, "scales"):
+    while not isinstance(scale.definition, BlockScales):
         scale = scale.operands[0]
     return scale
 

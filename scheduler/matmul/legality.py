@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilefuse.fusion.products import SCALE_BLOCK
+from tilefuse.fusion.ir.nodes import SCALE_BLOCK
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.fusion.target.atoms import WGMMA_MAX_N
 from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, TMA_MAX_BOX_SIDE

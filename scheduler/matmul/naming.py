@@ -15,7 +15,7 @@ from typing import Any
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.products import HALVES
+from tilefuse.fusion.ir.nodes import NIBBLES
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.operands import OperandLayout
 from tilefuse.scheduler.matmul.params import SCHEDULES, SPLIT_K_MODES, MatmulParams
@@ -33,7 +33,7 @@ def _joined(numbers: tuple[int, ...]) -> str:
 
 def _operand_type(dtype: DataType, layout: OperandLayout) -> str:
     if layout.is_packed:
-        return f"{HALVES[dtype].short}x2"
+        return f"{NIBBLES[dtype].short}x2"
     return "tf32" if dtype is DataType.Float else dtype.short
 
 

@@ -8,14 +8,26 @@ from dataclasses import dataclass, replace
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Var
+from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.memory import GlobalView, global_view, im2col_obstacle
-from tilefuse.fusion.ir.nodes import TAP_COLUMNS, Copy, Unfold, View, ViewRole, has_role
+from tilefuse.fusion.ir.nodes import (
+    SCALE_BLOCK,
+    TAP_COLUMNS,
+    Copy,
+    Factored,
+    Interleaved,
+    MmaOp,
+    Taps,
+    Unfold,
+)
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.products import SCALE_BLOCK, PackedMmaOp, ScaledMmaOp
+from tilefuse.fusion.ir.traverse import own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
-from tilefuse.fusion.target.gpu import VECTOR_BYTES, Gpu
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
+from tilefuse.scheduler.analysis.contraction import find_view, unfolded
+from tilefuse.scheduler.rejections import Reason, Rejection
 
 
 @dataclass(frozen=True)
@@ -33,31 +45,17 @@ class OperandLayout:
         return self.scale_rows % rows != 0
 
 
-def _view_of_kind(operand: TensorView, kind: ViewRole) -> TensorView | None:
-    while isinstance(operand.definition, View):
-        if operand.definition.kind == kind:
-            return operand
-        operand = operand.operands[0]
-    return None
-
-
-def unfolded(operand: TensorView) -> TensorView | None:
-    """The unfolded image that the operand is, if it is one."""
-    matrix = _view_of_kind(operand, "unfold")
-    return matrix if matrix is not None and isinstance(matrix.definition, Unfold) else None
-
-
 def _from_channels(operand: TensorView) -> TensorView | None:
     """The view that makes the operand out of an image or of filters, whose axis 1 must be contiguous."""
     matrix = unfolded(operand)
-    return _view_of_kind(operand, "taps") if matrix is None else matrix
+    return find_view(operand, Taps) if matrix is None else matrix
 
 
 def loaded_view(operand: TensorView) -> GlobalView | None:
     """The strided memory behind an operand: the matrix itself, or the image or filters that it arranges."""
     if (matrix := _from_channels(operand)) is not None:
         return global_view(matrix.operands[0])
-    is_a_part = has_role(operand, "rfactor")
+    is_a_part = isinstance(operand.definition, Factored)
     return global_view(operand.operands[0] if is_a_part else operand)
 
 
@@ -71,43 +69,39 @@ def _is_gathered(operand: TensorView) -> bool:
 
     No TMA box is like that, and on most layers a copy for TMA's sake is twice as fast as a gather.
     """
-    if _has_tma(operand) or _view_of_kind(operand, "interleaved") is None or loaded_view(operand) is not None:
+    if _has_tma(operand) or find_view(operand, Interleaved) is None or loaded_view(operand) is not None:
         return False
     if (d := contiguous_axis(operand)) is None:
         return False
     width = VECTOR_BYTES // operand.dtype.bytes
     lane, vector = Var("lane", width), Var("vector", algebra.ceildiv(operand.extents[d], width))
-    base = operand
-    index = tuple(vector * width + lane if n == d else axis.index for n, axis in enumerate(operand.axes))
-    while base.memory is None:
-        if not isinstance(op := base.definition, View):
-            return False
-        base, index = base.operands[0], op.index(index)
-    address = algebra.dot(index, base.memory.strides)
+    found = resolve(operand, replaced(own_element(operand.axes), d, vector * width + lane))
+    if (base := found.base).memory is None:
+        return False
+    address = algebra.dot(found.index, base.memory.strides)
     start = algebra.substitute(address, {lane: ZERO})
     return address - start == lane and start.divisor % width == 0 and base.memory.alignment >= VECTOR_BYTES
 
 
-def operand_obstacle(operand: TensorView, gpu: Gpu) -> str | None:
+def operand_obstacle(operand: TensorView) -> Rejection | None:
     """Why a kernel cannot load an operand from where it lies. cp.async and TMA ask the same."""
     if _is_gathered(operand):
         return None
     view = loaded_view(operand)
     if view is None:
-        return "as a matrix, it is not a strided view of memory"
+        return Rejection(Reason.NotStrided)
     if _from_channels(operand) is not None and view.contiguous_axis != 1:
-        return "its channels are not contiguous"
-    return view.tma_obstacle()
+        return Rejection(Reason.ChannelsApart)
+    error = view.tma_obstacle()
+    return None if error is None else Rejection(Reason.BeyondCopyEngine, error=error)
 
 
 def contiguous_axis(operand: TensorView) -> int | None:
     """The axis along which the operand's first step is one element in memory."""
-    base, index, matrix = operand, tuple(axis.index for axis in operand.axes), unfolded(operand)
-    while base is not matrix and base.memory is None:
-        if isinstance(op := base.definition, View):
-            index = op.index(index)
-        base = base.operands[0]
-    address = index[3] if base.memory is None else algebra.dot(index, base.memory.strides)
+    matrix = unfolded(operand)
+    found = resolve(operand, stop=lambda tv: tv is matrix)
+    memory = found.base.memory
+    address = found.index[3] if memory is None else algebra.dot(found.index, memory.strides)
     zeros = {axis.var: ZERO for axis in operand.axes}
     origin = algebra.substitute(address, zeros)
     steps = (algebra.substitute(address, zeros | {axis.var: ONE}) - origin for axis in operand.axes)
@@ -143,14 +137,15 @@ def spread_rows(tv: TensorView, rows: IterDomain) -> tuple[list[IterDomain], lis
 
 
 def _scale_rows(operand: TensorView) -> int:
-    mma = next((tv for tv in operand.consumers if isinstance(tv.definition, ScaledMmaOp)), None)
+    mma = next(
+        (tv for tv in operand.consumers if isinstance(tv.definition, MmaOp) and tv.definition.has_scales),
+        None,
+    )
     if mma is None:
         return 0
     scale = mma.operands[2 + mma.operands.index(operand)]
     rows = [axis.var for axis in scale.axes[:2]]  # M and N
-    index = tuple(axis.index for axis in scale.axes)
-    while isinstance(op := scale.definition, View):
-        scale, index = scale.operands[0], op.index(index)
+    index = resolve(scale).index
     starts = {row: row // SCALE_BLOCK * SCALE_BLOCK for row in rows}
     if all(i.vars.isdisjoint(rows) for i in index):
         return 0
@@ -160,9 +155,9 @@ def _scale_rows(operand: TensorView) -> int:
 def operand_layout(operand: TensorView, k_major: bool, mma: TensorView) -> OperandLayout:
     """Behind a prologue, the operand may have another type than the product."""
     matrix, may_use_tma = unfolded(operand), _has_tma(operand) and _has_tma(mma)
-    box_rows = 0 if _view_of_kind(operand, "taps") is None else TAP_COLUMNS
+    box_rows = 0 if find_view(operand, Taps) is None else TAP_COLUMNS
     if matrix is None or not may_use_tma or im2col_obstacle(matrix):
-        is_packed = any(isinstance(tv.definition, PackedMmaOp) for tv in operand.consumers)
+        is_packed = any(isinstance(op := tv.definition, MmaOp) and op.is_packed for tv in operand.consumers)
         by_tma, is_unfolded = may_use_tma and matrix is None, matrix is not None
         layout = OperandLayout(k_major, by_tma, is_unfolded, box_rows=box_rows)
         return replace(layout, is_packed=is_packed, scale_rows=_scale_rows(operand))

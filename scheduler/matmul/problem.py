@@ -9,17 +9,17 @@ from typing import NamedTuple
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Pointwise, Reduction, has_role
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Unstaged, mma_of
 from tilefuse.fusion.ir.scalars import CONVERSIONS, FLOAT_ONLY
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.products import FastMmaOp
-from tilefuse.scheduler.analysis.access import cone, is_load
-from tilefuse.scheduler.analysis.online_reductions import pivot_of
+from tilefuse.fusion.ir.traverse import backward_slice
+from tilefuse.scheduler.analysis.access import is_load
+from tilefuse.scheduler.analysis.online_reductions import online_form
 from tilefuse.scheduler.matmul.config import Fold, Load, Problem
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, Side, has_prologue, staged
 from tilefuse.scheduler.matmul.side_inputs import side_inputs
-from tilefuse.scheduler.passes.flatten_epilogue import flattened
+from tilefuse.scheduler.passes.flatten_epilogue import flatten_epilogue
 from tilefuse.scheduler.passes.prologues import PACKINGS
 
 SLOW_FUNCTION_OPS = 8  # such as exp, against one for an addition
@@ -29,11 +29,11 @@ UNCACHED_LOAD_OPS = 5  # of an element that its reader loads and widens alone
 
 def problem_of(roles: Roles) -> Problem:
     mma = roles.mma
-    a, b, *others = mma.operands
-    volume, before = algebra.multiply(*mma.extents), set(cone(roles.mmas, lambda tv: False))
+    a, b = mma_of(mma).factors
+    volume, before = algebra.multiply(*mma.extents), set(backward_slice(roles.mmas))
     ops = (
         tv.definition
-        for tv in mma.fusion.graph
+        for tv in mma.fusion.tensors
         if tv not in before and algebra.multiply(*tv.extents) == volume
     )
     count = sum(isinstance(op, Pointwise) and op.function not in CONVERSIONS for op in ops)
@@ -52,8 +52,8 @@ def problem_of(roles: Roles) -> Problem:
     length = 0 if roles.whole is None else roles.sides[roles.whole].extent.hi
     return replace(
         problem,
-        is_scaled=len(others) == 2,
-        is_fast=all(isinstance(tv.definition, FastMmaOp) for tv in roles.mmas),
+        is_scaled=mma_of(mma).has_scales,
+        is_fast=all(mma_of(tv).fast_accumulate for tv in roles.mmas),
         is_grouped=roles.offsets is not None,
         reductions=_folds(roles),
         whole=roles.whole,
@@ -68,36 +68,36 @@ def _with_prologue(problem: Problem, side: Side, roles: Roles) -> Problem:
         packing = next(n for n in (1, *PACKINGS) if algebra.ceildiv(roles.k.extent, n) == matrix.extents[k])
         layout = operand_layout(matrix, contiguous_axis(matrix) == k, roles.mma)
         loads.append(Load(side, layout, matrix.dtype.bits, packing))
-    steps = cone(roles.matrices(side), lambda tv: not isinstance(tv.definition, Pointwise))
+    steps = backward_slice(roles.matrices(side), lambda tv: not isinstance(tv.definition, Pointwise))
     shape = roles.mma.operands[side].extents
     functions = [
         op.function for tv in steps if isinstance(op := tv.definition, Pointwise) and tv.extents == shape
     ]
     # A matrix is loaded and widened, and the result is narrowed.
     count = sum(SLOW_FUNCTION_OPS if f in FLOAT_ONLY else f not in CONVERSIONS for f in functions)
-    beside = (tv.operands[0] for tv in steps if has_role(tv, "beside"))
+    beside = (tv.operands[0] for tv in steps if isinstance(tv.definition, Unstaged))
     along_k = sum(roles.k.extent in tv.extents for tv in beside)  # each thread loads these one by one
     ops = count + len(loads) + len(roles.matrices(side)) + 3 * along_k
     return replace(problem, prologue=side, prologue_ops=ops, prologue_loads=tuple(loads))
 
 
 def _folds(roles: Roles) -> tuple[Fold, ...]:
-    """A pivoted sum also needs each part's maximum or sum, which another reduction may provide."""
+    """An online reduction also needs each part's maximum or sum, which another reduction may provide."""
     found = {}
     for tv in roles.reductions:
         assert isinstance(tv.definition, Reduction)
         fold = Fold(roles.sides_of(tv), tv.dtype.bytes, roles.is_whole(tv))
         found[tv.definition.function, id(tv.operands[0]), fold, fold.is_whole * id(tv)] = fold
-        if not fold.is_whole and (pivot := pivot_of(tv)):
-            found["maximum" if pivot.kind == "exp" else "add", id(pivot.value), fold, 0] = fold
+        if not fold.is_whole and (online := online_form(tv)):
+            found["maximum" if online.kind == "exp" else "add", id(online.value), fold, 0] = fold
     return tuple(found.values())
 
 
 def row_length(segment: Fusion) -> tuple[Expr, int] | None:
     """The size of the side that a kernel would hold whole, if it is at most the number beside it."""
-    if not any(isinstance(tv.definition, Reduction) for tv in segment.graph):
+    if not any(isinstance(tv.definition, Reduction) for tv in segment.tensors):
         return None
-    roles = Roles(flattened(segment))
+    roles = Roles(flatten_epilogue(segment))
     if roles.whole is None:
         return roles.sides[1].extent, roles.short_row
     return roles.sides[roles.whole].extent, LONGEST_ROW
@@ -115,7 +115,7 @@ def _passes(roles: Roles) -> list[_Pass]:
 
     def of(roots: list[TensorView]) -> _Pass:
         given = held.difference(roots)
-        steps = (tv for tv in cone(roots, lambda tv: is_load(tv) or tv in given) if tv not in given)
+        steps = (tv for tv in backward_slice(roots, lambda tv: is_load(tv) or tv in given) if tv not in given)
         ops = [tv for tv in steps if isinstance(tv.definition, Pointwise) and tv.extents == roles.mma.extents]
         return _Pass(any(root.reduction_axes for root in roots), ops)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilefuse.fusion.ir.nodes import Pointwise, has_role
+from tilefuse.fusion.ir.nodes import Pointwise, Tiled
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
@@ -55,7 +55,7 @@ def _is_reused_along_rows(tv: TensorView, roles: Roles) -> bool:
 
 def _is_pivot(tv: TensorView, roles: Roles) -> bool:
     """Whether it is computed from a part's result, for each term of another sum over that part."""
-    is_spread = any(has_role(r, "tiles") for r in tv.consumers)
+    is_spread = any(isinstance(r.definition, Tiled) for r in tv.consumers)
     return (
         is_spread
         and isinstance(tv.definition, Pointwise)

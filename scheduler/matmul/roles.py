@@ -7,66 +7,24 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import networkx as nx
-
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Pointwise, Reduction, has_role
+from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Staged, Tiled, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.fusion.schedule.grouped import GroupedMmaOp
 from tilefuse.fusion.schedule.inlining import elements_read
-from tilefuse.fusion.target.atoms import mma_instructions
-from tilefuse.fusion.target.gpu import VECTOR_BYTES, Gpu
-from tilefuse.scheduler.analysis.access import cone, is_load, is_view, own_element, source_of
-from tilefuse.scheduler.analysis.accumulator_map import Frame, Reshaping
-from tilefuse.scheduler.analysis.online_reductions import feeds_back
+from tilefuse.fusion.target.gpu import VECTOR_BYTES
+from tilefuse.scheduler.analysis.access import is_load
+from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap, Reshaping
+from tilefuse.scheduler.analysis.contraction import k_axes, tiled_axis, tiled_sides
+from tilefuse.scheduler.analysis.online_reductions import normalizes
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
-from tilefuse.scheduler.plan import Options
 
 Side: TypeAlias = Literal[0, 1]  # M and the first operand, or N and the second
 SIDES: tuple[Side, Side] = (0, 1)
 SHORT_ROW = 256  # for each reduction: up to this, partial results would be too large a share of the product
-
-
-def _spans(operand: TensorView, d: int) -> bool:
-    return bool(operand.axes) and not operand.axes[d].is_broadcast
-
-
-def _axes_of(mma: TensorView, first: bool, second: bool, *, reduced: bool = False) -> list[int]:
-    """The places of the logical axes that the first operand has or lacks, and the second too."""
-    a, b, *_ = mma.operands
-    return [
-        d
-        for d, axis in enumerate(mma.logical)
-        if not axis.is_broadcast
-        and (axis.is_reduction, _spans(a, d), _spans(b, d)) == (reduced, first, second)
-    ]
-
-
-def _tiled(mma: TensorView, places: list[int], contiguous: list[int | None]) -> IterDomain:
-    return mma.logical[next((d for d in contiguous if d in places), places[-1]) or 0]
-
-
-def tiled_sides(mma: TensorView, contiguous: list[int | None]) -> tuple[IterDomain, IterDomain]:
-    """The M and the N axis that tiles cover, given each operand's contiguous axis."""
-    m, n = _axes_of(mma, True, False), _axes_of(mma, False, True)
-    return _tiled(mma, m, contiguous), _tiled(mma, n, contiguous)
-
-
-def uses_tensor_cores(mma: TensorView, gpu: Gpu, options: Options) -> bool:
-    """A product with a vector reads each element once, so it is better off as an ordinary reduction."""
-    a, b, *_ = mma.operands
-    depth = _axes_of(mma, True, True, reduced=True)
-    is_matrix_product = _axes_of(mma, True, False) and _axes_of(mma, False, True) and depth
-    summed = mma.reduction_axes[isinstance(mma.definition, GroupedMmaOp) :]
-    all_shared = len(depth) == sum(not axis.is_broadcast for axis in summed)
-    is_allowed = a.dtype is not DataType.Float or options.allow_tf32
-    instructions = mma_instructions(gpu, a.dtype, b.dtype) if is_allowed else ()
-    return bool(
-        is_matrix_product and all_shared and instructions and instructions[0].accumulator is mma.dtype
-    )
 
 
 @dataclass(frozen=True)
@@ -111,9 +69,11 @@ def staged(operand: TensorView) -> list[TensorView]:
     """The matrices that pass through shared memory: the operand, or those that its prologue reads."""
 
     def is_marked(tv: TensorView) -> bool:
-        return has_role(tv, "staged")
+        return isinstance(tv.definition, Staged)
 
-    return list(filter(is_marked, cone([operand], is_marked))) if has_prologue(operand) else [operand]
+    return (
+        list(filter(is_marked, backward_slice([operand], is_marked))) if has_prologue(operand) else [operand]
+    )
 
 
 def has_prologue(operand: TensorView) -> bool:
@@ -122,12 +82,7 @@ def has_prologue(operand: TensorView) -> bool:
 
 def placed_readers(tv: TensorView) -> list[TensorView]:
     """The tensors with loops of their own that read `tv`, directly or through tensors that have none."""
-    found: dict[TensorView, None] = {}
-    stack = tv.consumers
-    while stack:
-        if (reader := stack.pop()) not in found:
-            found[reader] = None
-            stack += [] if _has_loops(reader) else reader.consumers
+    found = set(forward_slice([tv], _has_loops))
     return [reader for reader in tv.fusion.tensors if reader in found and _has_loops(reader)]
 
 
@@ -141,12 +96,12 @@ class Roles:
     def __init__(self, fusion: Fusion) -> None:
         self.mmas = fusion.mmas  # they share one operand, and have one shape
         self.mma = mma = self.mmas[0]
-        self.frame = Frame.of(fusion)
-        self.offsets = mma.operands[2] if isinstance(mma.definition, GroupedMmaOp) else None
+        self.frame = AccumulatorMap.of(fusion)
+        self.offsets = mma_of(mma).offsets
         self.loaded = [staged(operand)[0] for operand in mma.operands[:2]]
         contiguous = list(map(contiguous_axis, self.loaded))
         self.sides = tiled_sides(mma, contiguous)
-        self.k = _tiled(mma, _axes_of(mma, True, True, reduced=True), contiguous)
+        self.k = tiled_axis(mma, k_axes(mma), contiguous)
         self.batch = [axis for axis in mma.axes if not axis.is_broadcast and axis not in self.sides]
         self.outer_k = [axis for axis in mma.reduction_axes if axis is not self.k]
         pairs = zip(self.loaded, contiguous, strict=True)
@@ -177,7 +132,7 @@ class Roles:
     def _whole_side(self) -> Side | None:
         """The side that one block, or one cluster, must hold from end to end."""
         rows = [tv for tv in self.reductions if self._folds_one_side(tv) and not _is_partial(tv)]
-        for tv in filter(feeds_back, rows):
+        for tv in filter(normalizes, rows):
             return self.sides_of(tv)[0]
         return 1 if self.sides[1].extent.hi <= self.short_row else None
 
@@ -197,7 +152,7 @@ class Roles:
         rows: set[TensorView] = set()
         beyond: set[TensorView] = set()
         for tv in self.mma.fusion.tensors:
-            is_tiled = has_role(tv, "tiles")
+            is_tiled = isinstance(tv.definition, Tiled)
             if (
                 is_tiled
                 or not beyond.isdisjoint(tv.operands)
@@ -221,14 +176,14 @@ class Roles:
 
     def _held(self) -> list[TensorView]:
         """The tensors that reductions read, and that take the place of all before them in the registers."""
-        graph, found = self.mma.fusion.graph, set()
+        found = set()
         stack, seen = [operand for tv in self.reductions for operand in tv.operands], set()
         while stack:
             tv = stack.pop()
             if tv in seen or tv in self.reductions:
                 continue
             seen.add(tv)
-            before = nx.ancestors(graph, tv)
+            before = set(backward_slice(tv.operands))
             readers = {reader for source in before & self.full for reader in source.consumers}
             is_last_use = all(reader is tv or reader in before for reader in readers)
             if tv in self.mmas or (tv in self.full and is_last_use and not self.full.isdisjoint(before)):
@@ -236,19 +191,23 @@ class Roles:
             elif tv not in self.mmas:
                 stack += tv.operands
         for tv in self.reductions:
-            terms = source_of(tv.operands[0], is_view)
+            terms = beneath(tv.operands[0], is_view)
             if self.sides_of(tv) == (0,) and not self.is_whole(tv) and self._reads_a_matrix(terms, found):
                 found.add(terms)  # it lives for one piece, and gives the matrix a pass to be loaded in
         return [tv for tv in self.mma.fusion.tensors if tv in found]
 
     def _reads_a_matrix(self, tv: TensorView, held: set[TensorView]) -> bool:
-        own = cone([tv], lambda x: x in held or x in self.reductions or is_load(x)) if tv in self.full else []
+        own = (
+            backward_slice([tv], lambda x: x in held or x in self.reductions or is_load(x))
+            if tv in self.full
+            else []
+        )
         return any(is_load(x) and x.extents == self.mma.extents for x in own)
 
     @property
     def epilogue(self) -> set[TensorView]:
         """Everything that is computed from the products."""
-        return {tv for mma in self.mmas for tv in nx.descendants(mma.fusion.graph, mma)}
+        return set(forward_slice(self.mmas))
 
     def reader_of(self, tv: TensorView) -> TensorView | None:
         """The first output, or else held tensor, that reads `tv` element by element."""

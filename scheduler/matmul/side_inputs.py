@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Copy, IndexMap, Pointwise, View, broadcast_index, rebuild
+from tilefuse.fusion.ir.nodes import Copy, Element, IndexMap, Pointwise, View, broadcast_index, rebuild
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.scheduler.analysis.access import Element
 from tilefuse.scheduler.matmul.roles import Roles
 
 
@@ -93,8 +92,8 @@ def _as_matrix(side: SideInput, mma: TensorView) -> tuple[TensorView, TensorView
     def numbers(*element: Expr) -> list[Expr]:
         return [algebra.dot((element[d] for d in places), s) for places, s in zip(merges, steps, strict=True)]
 
-    matrix = fusion.add(View("regroup", (tv,), IndexMap.build(mma.extents, digits)), mma.extents, tv.dtype)
-    back = fusion.add(View("regroup", (matrix,), IndexMap.build(tv.extents, numbers)), tv.extents, tv.dtype)
+    matrix = fusion.add(View((tv,), IndexMap.build(mma.extents, digits)), mma.extents, tv.dtype)
+    back = fusion.add(View((matrix,), IndexMap.build(tv.extents, numbers)), tv.extents, tv.dtype)
     for op in side.ops:
         assert op.definition is not None
         fusion.define(op, rebuild(op.definition, [back if x is tv else x for x in op.operands]))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilefuse.fusion.ir.nodes import Copy, Pointwise, has_role
+from tilefuse.fusion.ir.nodes import Copy, Pointwise, Unstaged
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.target.atoms import MmaInstruction
 from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
-from tilefuse.scheduler.analysis.access import cone
 from tilefuse.scheduler.matmul.config import Config, Load
 from tilefuse.scheduler.matmul.operands import fragment_copy, spread_rows
 from tilefuse.scheduler.matmul.roles import Side
@@ -95,8 +95,8 @@ def compute_fragments(operand: TensorView, acc: TensorView, side: Side, loops: L
     registers = _as_fragments(operand, acc, side, loops, config)
     if config.problem.bits < 32:
         operand.parallelize({registers[-1]: P.Vectorize})  # they are rounded in pairs
-    for tv in cone([operand], lambda tv: not isinstance(tv.definition, Pointwise)):
-        if has_role(tv, "beside"):
+    for tv in backward_slice([operand], lambda tv: not isinstance(tv.definition, Pointwise)):
+        if isinstance(tv.definition, Unstaged):
             (source,) = tv.operands
             cache = source.cache_after(consumers=[tv], name=f"{source.name}_step")
             cache.inline_at(operand, operand.loop[operand.depth - 1])

@@ -9,15 +9,20 @@ from __future__ import annotations
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Var
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Gather, rebuild
+from tilefuse.fusion.ir.nodes import Gather
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.schedule.primitives import recompute
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 from tilefuse.scheduler import steps
-from tilefuse.scheduler.analysis.access import Access, Sizes, cone, evaluate, volume
-from tilefuse.scheduler.analysis.specialize import copy_fusion
+from tilefuse.scheduler.analysis.access import Access, evaluate, volume
+from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.memory_bound.reduction import Reductions
+from tilefuse.scheduler.plan import KernelPlan, Options
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 
 WARPS = 4
 BLOCKS_PER_SM = 7  # ptxas would otherwise unpack so far ahead that only four fit
@@ -34,61 +39,60 @@ def _is_packed_along(access: Access, k: IterDomain) -> bool:
     return address - start == byte and is_aligned and k.extent.divisor % 32 == 0
 
 
-class PackedRows:
-    """Each sum has the loops [block, warp, chunk, lane, row, byte, half]."""
+class PackedRowsScheduler(Scheduler[int]):
+    """Chooses how many rows a warp takes."""
 
-    def __init__(self, work: Reductions) -> None:
-        self._work = work
+    kind = SegmentKind.Rows
 
-    @staticmethod
-    def of(fusion: Fusion) -> PackedRows | None:
-        if all(tv.dtype.bytes > 1 for tv in fusion.inputs):
+    @classmethod
+    def accept(cls, segment: Fusion, options: Options) -> PackedRowsScheduler | None:
+        if all(tv.dtype.bytes > 1 for tv in segment.inputs):
             return None
-        work = Reductions(fusion)
+        work = Reductions(segment)
         reads = work.reads(work.reductions)
         is_simple = all(
             reads.only_element(tv) is not None
             and not (tv.reduction_axes or isinstance(tv.definition, Gather))
             for tv in reads.elements
         )
-        if not is_simple or work.wide_outputs or len(fusion.outputs) > 1 or len(work.columns) != 1:
+        if not is_simple or work.wide_outputs or len(segment.outputs) > 1 or len(work.columns) != 1:
             return None
         packed = (access for access in reads.loads().values() if _is_packed_along(access, work.columns[0]))
-        return PackedRows(work) if any(access.moves_with(work.rows) for access in packed) else None
+        return cls(segment, options) if any(access.moves_with(work.rows) for access in packed) else None
 
-    def choose(self, sizes: Sizes) -> int:
-        rows, warps = evaluate(volume(self._work.rows), sizes), WARPS_PER_SM * self._work.fusion.gpu.sm_count
-        return next((count for count in ROW_COUNTS if rows >= count * warps), 1)
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> int:
+        rows = evaluate(volume(self.segment.outputs[0].axes), sizes)
+        return next((n for n in ROW_COUNTS if rows >= n * WARPS_PER_SM * self.segment.gpu.sm_count), 1)
 
-    def build(self, choice: int) -> Fusion:
-        fusion = copy_fusion(self._work.fusion)
-        work, (out,) = Reductions(fusion), fusion.outputs
-        own = {first: axis for axis, first in work.space.axes_of(out).items()}
-        warp, row = out.split(steps.merge_all(out, [own[axis] for axis in work.rows]), choice, name="warp")
-        block, warp = out.split(warp, WARPS, name="block")
-        steps.order_loops(out, [block, warp, row.named("row")], last=row)
-        out.parallelize({block: P.Block, warp: P.Threads(WARP_THREADS), row: P.Unroll})
-        for total in work.reductions:
-            (k,) = (axis for axis in total.reduction_axes if not axis.is_broadcast)
-            byte, half = total.split(k, 2, name="byte")
-            lane, byte = total.split(byte, VECTOR_BYTES, name="lane")
-            chunk, lane = total.split(lane, WARP_THREADS, name="chunk")
-            rows = total.inline_at(out, warp)
-            steps.order_loops(total, [chunk, lane.named("lane"), *rows, byte, half], last=half)
-            total.parallelize({lane: P.Lane, **dict.fromkeys([*rows, byte, half], P.Unroll)})
-            _cache_loads(total, lane, [byte, half])
-        fusion.min_blocks_per_sm = BLOCKS_PER_SM
-        fusion.name = steps.kernel_name(fusion, "packed_rows", f"{WARPS}x{choice}")
-        return fusion
+    def stages(self, choice: int) -> Stages:
+        return Stages(KernelPlan(self.segment, schedule, choice))
+
+
+def schedule(fusion: Fusion, choice: int) -> None:
+    """Each sum has the loops [block, warp, chunk, lane, row, byte, half]."""
+    work, (out,) = Reductions(fusion), fusion.outputs
+    own = {first: axis for axis, first in work.space.axes_of(out).items()}
+    warp, row = out.split(steps.merge_all(out, [own[axis] for axis in work.rows]), choice, name="warp")
+    block, warp = out.split(warp, WARPS, name="block")
+    steps.order_loops(out, [block, warp, row.named("row")], last=row)
+    out.parallelize({block: P.Block, warp: P.Threads(WARP_THREADS), row: P.Unroll})
+    for total in work.reductions:
+        (k,) = (axis for axis in total.reduction_axes if not axis.is_broadcast)
+        byte, half = total.split(k, 2, name="byte")
+        lane, byte = total.split(byte, VECTOR_BYTES, name="lane")
+        chunk, lane = total.split(lane, WARP_THREADS, name="chunk")
+        rows = total.inline_at(out, warp)
+        steps.order_loops(total, [chunk, lane.named("lane"), *rows, byte, half], last=half)
+        total.parallelize({lane: P.Lane, **dict.fromkeys([*rows, byte, half], P.Unroll)})
+        _cache_loads(total, lane, [byte, half])
+    fusion.min_blocks_per_sm = BLOCKS_PER_SM
+    fusion.name = steps.kernel_name(fusion, "packed_rows", f"{WARPS}x{choice}")
 
 
 def _cache_loads(total: TensorView, lane: IterDomain, word: list[IterDomain]) -> None:
     """Load what one word of each row needs, as it lies in memory, before any of it is used."""
-    fusion = total.fusion
-    assert total.definition is not None
-    operands = fusion.import_tensors(total.operands, {tv: tv for tv in fusion.inputs})
-    fusion.define(total, rebuild(total.definition, operands))  # so that no other sum reads these caches
-    for reader in (*cone(operands, lambda tv: False), total):
+    values = [tv for tv in backward_slice(total.operands) if tv.definition is not None]
+    for reader in (*recompute(values, [total]), total):  # so that no other sum reads these caches
         for source in dict.fromkeys(reader.operands):
             if source.memory is None:
                 continue

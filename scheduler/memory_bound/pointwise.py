@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import networkx as nx
-
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import forward_slice, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType
-from tilefuse.scheduler.analysis.access import Access, Reads, is_load, long_axes, own_element
+from tilefuse.scheduler.analysis.access import Access, Reads, is_load, long_axes
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.plan import KernelPlan
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 from tilefuse.scheduler.steps import (
     MAX_CACHED_LOADS,
     cache_load,
@@ -56,10 +59,21 @@ class Elementwise:
 
     def reader_of(self, load: TensorView) -> TensorView:
         """The first output that is computed from the load."""
-        return next(out for out in self.fusion.outputs if nx.has_path(self.fusion.graph, load, out))
+        after = set(forward_slice([load]))
+        return next(out for out in self.fusion.outputs if out in after)
 
 
-def schedule(fusion: Fusion) -> None:
+class PointwiseScheduler(Scheduler[None]):
+    kind = SegmentKind.Pointwise
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> None:
+        return None
+
+    def stages(self, choice: None) -> Stages:
+        return Stages(KernelPlan(self.segment, schedule, None))
+
+
+def schedule(fusion: Fusion, choice: None = None) -> None:
     work = Elementwise(fusion)
     out, axes = work.out, work.axes
     if not axes:

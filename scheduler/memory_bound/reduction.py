@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Gather, broadcast_index, rebuild
+from tilefuse.fusion.ir.nodes import Element, Gather, broadcast_index
+from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
+from tilefuse.fusion.schedule.primitives import recompute
 from tilefuse.fusion.target.gpu import WARP_THREADS
 from tilefuse.scheduler import steps
 from tilefuse.scheduler.analysis.access import (
     Access,
-    Element,
     Reads,
-    Sizes,
-    cone,
     evaluate,
     is_load,
     is_transparent,
@@ -27,7 +27,10 @@ from tilefuse.scheduler.analysis.access import (
     volume,
 )
 from tilefuse.scheduler.analysis.row_space import row_space
-from tilefuse.scheduler.analysis.specialize import copy_fusion
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.plan import KernelPlan, Options
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 from tilefuse.scheduler.steps import next_power_of_two
 
 MIN_THREADS = 128  # short rows share a block up to this size
@@ -48,8 +51,8 @@ class Tiling:
     row_threads: int
     column_threads: int
     steps: int  # the vectors that a thread loads at once
-    # If a block holds its rows in registers, the upper bounds of the sizes for which they fit.
-    bounds: tuple[tuple[Var, int], ...] | None = None
+    # If a block holds its rows in registers, an upper bound for each of the row's variables.
+    bounds: tuple[int, ...] | None = None
 
 
 class Reductions:
@@ -141,7 +144,7 @@ class Reductions:
 
     # Choice
 
-    def choose(self, sizes: Sizes) -> Tiling:
+    def choose(self, sizes: SizeClass) -> Tiling:
         steps = max(1, LOADS_IN_FLIGHT * (2 if self.width == 1 else 1) // self.streams)
         if self.vectors_cross_rows:
             return self._across_rows(sizes, steps)
@@ -156,7 +159,7 @@ class Reductions:
         steps = min(steps, next_power_of_two(-(-vectors // threads)))
         return Tiling(max(1, MIN_THREADS // threads), threads, steps)
 
-    def _across_rows(self, sizes: Sizes, steps: int) -> Tiling:
+    def _across_rows(self, sizes: SizeClass, steps: int) -> Tiling:
         gpu = self.fusion.gpu
         fills_gpu = evaluate(self.vectors, sizes) >= gpu.sm_count * gpu.threads_per_sm
         if fills_gpu or evaluate(volume(self.columns), sizes) <= 4 * steps:
@@ -173,11 +176,10 @@ class Reductions:
             lanes //= 2
         return Tiling(lanes, COLUMN_SUM_THREADS // lanes, steps)
 
-    def _held(self, sizes: Sizes) -> Tiling | None:
+    def _held(self, sizes: SizeClass) -> Tiling | None:
         """A tiling that reads each row once, if a block's registers hold one."""
-        variables = sorted(volume(self.columns).vars, key=lambda var: var.key)
-        bounds = tuple((var, _round_up(sizes[var])) for var in variables)
-        bounded = _bounded(bounds)
+        bounds = tuple(_round_up(sizes[var.origin]) for var in self._row_variables)
+        bounded = self.bounded(bounds)
         if any(algebra.substitute(axis.extent, bounded) == 1 for axis in (*self.rows, *self.columns)):
             return None  # a count of tiles, which the bounds would leave without a loop
         vectors = algebra.substitute(self.vectors, bounded)
@@ -189,11 +191,36 @@ class Reductions:
             return None
         return Tiling(max(1, MIN_THREADS // threads), threads, steps, bounds)
 
-    def build(self, choice: Tiling) -> Fusion:
-        """A scheduled copy of the fusion."""
-        fusion = copy_fusion(self.fusion, _bounded(choice.bounds or ()))
-        _Schedule(Reductions(fusion), choice).apply()
-        return fusion
+    @property
+    def _row_variables(self) -> list[Var]:
+        return sorted(volume(self.columns).vars, key=lambda var: var.key)
+
+    def bounded(self, bounds: Sequence[int]) -> dict[Var, Expr]:
+        """The row's variables with upper bounds, which give the loops over a held row constant sizes."""
+        return {
+            var: var.refined(at_most=bound) for var, bound in zip(self._row_variables, bounds, strict=True)
+        }
+
+
+class ReductionScheduler(Scheduler[Tiling]):
+    kind = SegmentKind.Rows
+
+    def __init__(self, segment: Fusion, options: Options) -> None:
+        super().__init__(segment, options)
+        self._work = Reductions(segment)
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Tiling:
+        return self._work.choose(sizes)
+
+    def stages(self, choice: Tiling) -> Stages:
+        fusion = (
+            copy_fusion(self.segment, self._work.bounded(choice.bounds)) if choice.bounds else self.segment
+        )
+        return Stages(KernelPlan(fusion, schedule, choice))
+
+
+def schedule(fusion: Fusion, choice: Tiling) -> None:
+    _Schedule(Reductions(fusion), choice).apply()
 
 
 def _gathered_run(
@@ -223,15 +250,6 @@ def _round_up(size: int) -> int:
     """The next of 2, 3, 4, 6, 8, 12, ...: few kernels serve all sizes, and each wastes under a third."""
     power = next_power_of_two(size)
     return power * 3 // 4 if size <= power * 3 // 4 else power
-
-
-def _bounded(bounds: Sequence[tuple[Var, int]]) -> dict[Var, Expr]:
-    """The same variables with upper bounds, which give the loops over a held row constant sizes."""
-    twins: dict[Var, Expr] = {}
-    for var, bound in bounds:
-        twins[var] = twin = var.with_divisor(var.divisor)
-        twin.lo, twin.hi = max(var.lo, var.divisor), min(var.hi, bound)
-    return twins
 
 
 class _Schedule:
@@ -351,13 +369,7 @@ def _unshare(teams: Sequence[Sequence[TensorView]]) -> None:
 
     taken: set[TensorView] = set()
     for team in teams:
-        values = cone([operand for root in team for operand in root.operands], is_kept)
-        copies: dict[TensorView, TensorView] = {}
-        for tv in (*(value for value in values if not is_kept(value)), *team):
-            assert tv.definition is not None
-            op = rebuild(tv.definition, [copies.get(operand, operand) for operand in tv.operands])
-            if tv in taken:
-                copies[tv] = tv.fusion.add(op, tv.extents, tv.dtype, name=tv.name, location=tv.location)
-            else:
-                tv.fusion.define(tv, op)
-            taken.add(copies.get(tv, tv))
+        below = backward_slice([operand for root in team for operand in root.operands], is_kept)
+        values = [tv for tv in below if not is_kept(tv)]
+        own = [tv for tv in values if tv not in taken]
+        taken.update(recompute([tv for tv in values if tv in taken], [*own, *team]), own)

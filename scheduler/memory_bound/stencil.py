@@ -22,28 +22,23 @@ from tilefuse.fusion.ir.nodes import (
     Number,
     Op,
     Pointwise,
+    SlidingWindow,
     View,
     broadcast_index,
     rebuild,
 )
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, is_padded, own_element, resolve
 from tilefuse.fusion.schedule import inlining
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType
 from tilefuse.scheduler import steps
-from tilefuse.scheduler.analysis.access import (
-    Access,
-    Reads,
-    Sizes,
-    cone,
-    evaluate,
-    is_load,
-    long_axes,
-    own_element,
-    source_of,
-)
+from tilefuse.scheduler.analysis.access import Access, Reads, evaluate, is_load, long_axes, source_of
 from tilefuse.scheduler.analysis.row_space import row_space
-from tilefuse.scheduler.analysis.specialize import copy_fusion
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.plan import KernelPlan, Options
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 
 THREADS = 128
 TILE_SIDES = (1, 2, 4, 8)
@@ -99,7 +94,7 @@ class Windowed:
     def __init__(self, fusion: Fusion, total: TensorView, window: View, slides: Sequence[_Slide]) -> None:
         self.fusion, self.total, self.window, self.slides = fusion, total, window, slides
         (self.image,) = window.operands
-        self.prologue = cone([self.image], lambda tv: not isinstance(tv.definition, Pointwise))
+        self.prologue = backward_slice([self.image], lambda tv: not isinstance(tv.definition, Pointwise))
         self.loads = [tv for tv in self.prologue if is_load(tv) and tv.extents == self.image.extents]
 
     @staticmethod
@@ -158,8 +153,8 @@ class Windowed:
                 if self.image not in self.loads:
                     values.append((patch, self.image.dtype.compute))
                 registers = sum(n * -(-width * dtype.bytes // REGISTER_BYTES) for n, dtype in loads + values)
-                steps = self._held(self.total.logical, sides) * width
-                if registers <= MAX_REGISTERS and steps <= MAX_UNROLLED:
+                unrolled = self._held(self.total.logical, sides) * width
+                if registers <= MAX_REGISTERS and unrolled <= MAX_UNROLLED:
                     found[Tiling(width, sides)] = sum(n for n, _ in loads) / (math.prod(sides) * width)
         return found
 
@@ -174,7 +169,7 @@ class Windowed:
             if not own.is_broadcast and (reduced or not axis.is_reduction)
         )
 
-    def choose(self, sizes: Sizes) -> Tiling:
+    def choose(self, sizes: SizeClass) -> Tiling:
         counts = [evaluate(slide.position.extent, sizes) if slide.position else 1 for slide in self.slides]
 
         def cost(choice: Tiling) -> tuple[float, int]:
@@ -183,25 +178,38 @@ class Windowed:
 
         return min(self.candidates, key=cost)
 
-    def build(self, choice: Tiling) -> Fusion:
-        """A scheduled copy of the fusion."""
-        work = Windowed.of(copy_fusion(self.fusion))
-        assert work is not None
-        _Schedule(work, choice).apply()
-        return work.fusion
+
+class StencilScheduler(Scheduler[Tiling]):
+    kind = SegmentKind.Rows
+    _work: Windowed
+
+    @classmethod
+    def accept(cls, segment: Fusion, options: Options) -> StencilScheduler | None:
+        if (work := Windowed.of(segment)) is None:
+            return None
+        scheduler = cls(segment, options)
+        scheduler._work = work
+        return scheduler
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Tiling:
+        return self._work.choose(sizes)
+
+    def stages(self, choice: Tiling) -> Stages:
+        return Stages(KernelPlan(self.segment, schedule, choice))
+
+
+def schedule(fusion: Fusion, choice: Tiling) -> None:
+    work = Windowed.of(fusion)
+    assert work is not None
+    _Schedule(work, choice).apply()
 
 
 def _window_of(total: TensorView) -> tuple[View, tuple[Expr, ...]] | None:
     """The window that the reduction's first operand is a view of, and the element of it that a step reads."""
     tv = total.operands[0]
     element = broadcast_index(tv, own_element(total.logical))
-    while isinstance(view := tv.definition, View):
-        if view.kind == "window":
-            return view, element
-        if view.valid is not None:
-            break
-        tv, element = view.operands[0], view.index(element)
-    return None
+    found = resolve(tv, element, lambda x: is_padded(x) or isinstance(x.definition, SlidingWindow))
+    return (view, found.index) if isinstance(view := found.base.definition, SlidingWindow) else None
 
 
 def _slide(index: Expr, total: TensorView) -> _Slide:
@@ -234,7 +242,7 @@ class _Schedule:
 
         patches = self._read_through_patches()
         reads = Reads.of({total: own_element(total.logical)})
-        image = cone(patches, lambda tv: False)
+        image = backward_slice(patches)
         weights = [steps.cache_load(tv, reads) for tv in reads.loads() if tv not in image]
         for patch in patches:
             self._load_patch(patch, outer)
@@ -341,7 +349,7 @@ class _Schedule:
         def mapped(*exprs: Expr) -> IndexMap:
             return IndexMap.build(shape, lambda *at: IndexMap(tuple(axis.var for axis in axes), exprs)(at))
 
-        op = View("window", (tv,), mapped(*index), None if valid == TRUE else mapped(valid), fill)
+        op = SlidingWindow((tv,), mapped(*index), None if valid == TRUE else mapped(valid), fill)
         return self._add(op, shape, tv)
 
     def _patch(self, load: TensorView) -> TensorView:
@@ -361,7 +369,7 @@ class _Schedule:
         inside = IndexMap.build(
             shape, lambda *at: [algebra.all_of(map(algebra.within, source(*at), load.extents))]
         )
-        op = View("patch", (load,), IndexMap.build(shape, source), inside)
+        op = View((load,), IndexMap.build(shape, source), inside)
         patch = self._add(op, shape, load)
         return self.fusion.add(
             CopyOp(Copy.Plain, (patch,)), shape, load.dtype, name=f"{source_of(load).name}_patch"
@@ -390,9 +398,9 @@ class _Schedule:
         axes = cache.own_loops
         at = inlining.position(cache, inlining.at_loops(cache.loop))
         access = Access.of(cache, tuple(at[axis] for axis in cache.axes))
-        steps = {axis: algebra.constant(step) or 0 for axis, step in access.steps(axes).items()}
-        ordered = sorted(axes, key=lambda axis: -steps[axis])
-        if axes and steps.get(self.element) != 1 and steps.contiguous_run(ordered, [access]) == len(axes):
+        strides = {axis: algebra.constant(step) or 0 for axis, step in access.steps(axes).items()}
+        ordered = sorted(axes, key=lambda axis: -strides[axis])
+        if axes and strides.get(self.element) != 1 and steps.contiguous_run(ordered, [access]) == len(axes):
             pieces, element = cache.split(steps.merge_all(cache, ordered), self.width)
             cache.parallelize({pieces: ParallelType.Unroll, element: ParallelType.Unroll})
             steps.vectorize(cache, element)

@@ -9,8 +9,13 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType, ParallelType
-from tilefuse.scheduler.analysis.access import Sizes, evaluate, source_of
+from tilefuse.scheduler.analysis.access import evaluate, source_of
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.memory_bound import pointwise
 from tilefuse.scheduler.memory_bound.pointwise import Elementwise
+from tilefuse.scheduler.plan import KernelPlan, Options
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 from tilefuse.scheduler.steps import cache_load, kernel_name, merge_all, order_loops, vectorize
 
 THREADS = 128
@@ -38,13 +43,34 @@ class Transposition(Elementwise):
             if across is self.across and fits and len(self.staged) < MAX_STAGED:
                 self.staged.append(load)
 
-    def pays(self, sizes: Sizes) -> bool:
+    def pays(self, sizes: SizeClass) -> bool:
         return bool(self.staged) and all(
             evaluate(axis.extent, sizes) >= MIN_SIDE for axis in (self.along, self.across)
         )
 
 
-def schedule(fusion: Fusion) -> None:
+class TransposeScheduler(Scheduler[bool]):
+    """Chooses whether to go through shared memory. If not, the kernel is the pointwise scheduler's."""
+
+    kind = SegmentKind.Pointwise
+
+    def __init__(self, segment: Fusion, options: Options) -> None:
+        super().__init__(segment, options)
+        self._work = Transposition(segment)
+
+    @classmethod
+    def accept(cls, segment: Fusion, options: Options) -> TransposeScheduler | None:
+        scheduler = cls(segment, options)
+        return scheduler if scheduler._work.staged else None
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> bool:
+        return self._work.pays(sizes)
+
+    def stages(self, choice: bool) -> Stages:
+        return Stages(KernelPlan(self.segment, schedule if choice else pointwise.schedule, None))
+
+
+def schedule(fusion: Fusion, choice: None = None) -> None:
     work = Transposition(fusion)
     out = work.out
     width = min(work.loads[load].full_width for load in work.staged)

@@ -1,4 +1,4 @@
-"""The even and the odd columns of a product's epilogue, each computed from a product of its own.
+"""De-interleaves a product's epilogue: its even and its odd columns each come from a product of their own.
 
 A byte of 4-bit results takes two columns. As siblings, the two products meet in one kernel with equal places
 in their accumulators, so that packing them is ordinary pointwise work.
@@ -9,63 +9,53 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeAlias
 
-import networkx as nx
-
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.ir.builder import Rebuilder, logical_shape, reduced_places, replaced
-from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, View, rebuild
+from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places, replaced
+from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, Slice, View, rebuild
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.scheduler.matmul.operands import unfolded
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice
+from tilefuse.scheduler.analysis.contraction import is_matrix_product, own_axes, unfolded
 from tilefuse.scheduler.passes.int4_views import byte_view
-from tilefuse.scheduler.segment.groups import is_matrix_product, own_axes
 
 Halves: TypeAlias = tuple[TensorView, TensorView]
 
 
-class _NotHalvedError(Exception):
-    pass
-
-
 def last_products(tv: TensorView) -> list[TensorView]:
-    """Those that it is computed from with no other product in between."""
-    graph = tv.fusion.graph
-    products = set(filter(is_matrix_product, nx.ancestors(graph, tv)))
-    return [mma for mma in products if products.isdisjoint(nx.descendants(graph, mma))]
+    """The products that the tensor is computed from with no other product in between."""
+    products = [*filter(is_matrix_product, backward_slice(tv.operands, is_matrix_product))]
+    earlier = set(backward_slice(operand for mma in products for operand in mma.operands))
+    return [mma for mma in products if mma not in earlier]
 
 
-def halves(builder: Rebuilder, value: TensorView, dim: int) -> Halves | None:
-    """None unless `value` is a product's pointwise epilogue, with an even number of columns along `dim`."""
+def deinterleave(builder: Builder, value: TensorView, dim: int) -> Halves | None:
+    """The even and the odd columns along `dim`. None unless `value` is a product's pointwise epilogue."""
     is_even = algebra.equal(value.extents[dim] % 2, 0)
     sizes = builder.fusion.sizes
     if is_even != 1 and sizes.resolve(is_even) not in map(sizes.resolve, sizes.guards):
         return None
     products = last_products(value)
-    try:
-        return _Halving(builder, products).of(value, dim) if products else None
-    except _NotHalvedError:
-        return None
+    return _Deinterleaver(builder, products).of(value, dim) if products else None
 
 
-class _Halving:
-    def __init__(self, builder: Rebuilder, products: list[TensorView]) -> None:
-        self._builder = builder
-        self._epilogue = {tv for mma in products for tv in (mma, *nx.descendants(mma.fusion.graph, mma))}
-        self._known: dict[tuple[TensorView, int], Halves] = {}
+class _Deinterleaver:
+    def __init__(self, builder: Builder, products: list[TensorView]) -> None:
+        self._builder, self._epilogue = builder, {*products, *forward_slice(products)}
+        self._known: dict[tuple[TensorView, int], Halves | None] = {}
 
-    def of(self, tv: TensorView, dim: int) -> Halves:
+    def of(self, tv: TensorView, dim: int) -> Halves | None:
         if not tv.axes or tv.extents[dim] == 1:
             return tv, tv
         if (tv, dim) not in self._known:
-            low, high = self._computed(tv, dim) if tv in self._epilogue else self._sliced(tv, dim)
-            self._known[tv, dim] = low, high
+            halves = [*(self._computed if tv in self._epilogue else self._sliced)(tv, dim)]
+            self._known[tv, dim] = (halves[0], halves[1]) if halves else None
         return self._known[tv, dim]
 
     def _sliced(self, tv: TensorView, dim: int) -> Iterator[TensorView]:
         shape = replaced(tv.extents, dim, algebra.ceildiv(tv.extents[dim], 2))
         for half in (0, 1):
             yield self._builder.view(
-                "slice", tv, shape, lambda *i, half=half: replaced(i, dim, 2 * i[dim] + half)
+                tv, shape, lambda *i, half=half: replaced(i, dim, 2 * i[dim] + half), node=Slice
             )
 
     def _computed(self, tv: TensorView, dim: int) -> Iterator[TensorView]:
@@ -75,12 +65,12 @@ class _Halving:
         elif isinstance(op, Pointwise) or (isinstance(op, MmaOp) and _has_siblings_along(tv, place)):
             source_dim = place
         else:
-            raise _NotHalvedError
+            return
         shape = replaced(logical_shape(tv), place, algebra.ceildiv(tv.extents[dim], 2))
-        halves = zip(*(self.of(operand, source_dim) for operand in tv.operands), strict=True)
-        for suffix, operands in zip(("_even", "_odd"), halves, strict=True):
-            self._builder.replacing(tv, suffix)
-            yield self._builder.add(rebuild(op, operands), shape, tv.dtype, reduced_places(tv))
+        halves = [pair for operand in tv.operands if (pair := self.of(operand, source_dim))]
+        for half, suffix in enumerate(("_even", "_odd") if len(halves) == len(tv.operands) else ()):
+            new = rebuild(op, [pair[half] for pair in halves])
+            yield self._builder.like(tv, tv.name + suffix).add(new, shape, tv.dtype, reduced_places(tv))
 
 
 def _has_siblings_along(mma: TensorView, place: int) -> bool:

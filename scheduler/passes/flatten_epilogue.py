@@ -7,53 +7,41 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from tilefuse.fusion.index.expr import ONE, ZERO
+from tilefuse.fusion.index.expr import ZERO
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, Reduction, broadcast_index
+from tilefuse.fusion.ir.nodes import Reduction, broadcast_index
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.scheduler.analysis.access import own_element
-from tilefuse.scheduler.analysis.accumulator_map import Frame
-from tilefuse.scheduler.analysis.specialize import copy_fusion
-from tilefuse.scheduler.passes.sink_views import Puller, viewed
+from tilefuse.fusion.ir.traverse import own_element
+from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap
+from tilefuse.scheduler.passes.sink_views import ViewSinker
 
 
-def flattened(segment: Fusion) -> Fusion:
-    if not any(isinstance(tv.definition, Reduction) for tv in segment.graph):
+def flatten_epilogue(segment: Fusion) -> Fusion:
+    if not any(isinstance(tv.definition, Reduction) for tv in segment.tensors):
         return segment
-    fusion = copy_fusion(segment)
-    frame, axes = Frame.of(fusion), fusion.mmas[0].axes
-    puller = Puller(axes)
-    puller.given = {mma: mma for mma in fusion.mmas}
+    frame, axes, new = AccumulatorMap.of(segment), segment.mmas[0].axes, Rewriter(segment)
+    for tv in segment.inputs:
+        new.add_input(tv)
+    sinker = ViewSinker(new, axes)
+    sinker.given = {mma: new[mma] for mma in segment.mmas}
     known: dict[Hashable, TensorView] = {}
-    for tv in fusion.tensors:
+    for tv in segment.tensors:
         if isinstance(op := tv.definition, Reduction):
             (operand,) = op.operands
-            flat = puller.pull(operand, broadcast_index(operand, frame.element(tv)))
-            key = op.function, id(flat), frame.reduced(tv)  # a mean and a variance each spell the same sum
+            flat = sinker.element(operand, broadcast_index(operand, frame.element(tv)))
+            reduced = [d for d, axis in enumerate(axes) if axis in frame.reduced(tv)]
+            key = op.function, id(flat), *reduced  # a mean and a variance each hold the same sum
             if key not in known:
-                known[key] = folded(op.function, flat, [axis in frame.reduced(tv) for axis in axes], tv)
-            puller.given[tv] = known[key]
-    values = [puller.pull(out.operands[0], frame.element(out)) for out in fusion.outputs]
-    places = [frame.place(out) for out in fusion.outputs]
-    for out, value, place in zip(fusion.outputs, values, places, strict=True):
-        assert place is not None
+                known[key] = new.like(tv).reduce_keeping_axes(op.function, flat, reduced, tv.dtype)
+            sinker.given[tv] = known[key]
+    values = [sinker.element(out.operands[0], frame.element(out)) for out in segment.outputs]
+    for out, value in zip(segment.outputs, values, strict=True):
+        place = frame.place(out)
+        assert place is not None and out.memory is not None
         index = broadcast_index(value, [place.get(axis, ZERO) for axis in axes])
         if value.extents != out.extents or index != own_element(out.axes):
-            value = viewed(value, out.axes, index, out.extents)
-        fusion.define(out, CopyOp(Copy.Plain, (value,)))
-    return copy_fusion(fusion)
-
-
-def folded(function: str, x: TensorView, reduces: list[bool], like: TensorView) -> TensorView:
-    """A reduction of `x` that keeps the reduced axes, with size 1."""
-    places = [d for d, is_reduced in enumerate(reduces) if is_reduced]
-    total = x.fusion.add(
-        Reduction(function, (x,)),
-        x.extents,
-        like.dtype,
-        reduced=places,
-        name=like.name,
-        location=like.location,
-    )
-    shape = [ONE if axis.is_reduction else axis.extent for axis in total.logical]
-    return viewed(total, total.logical, own_element(total.axes), shape)
+            value = new.view_over(value, out.axes, index, out.extents)
+        new.fusion.add_output(value, out.memory, out.name)
+    new.fusion.prune()
+    return new.fusion

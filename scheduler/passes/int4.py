@@ -1,4 +1,4 @@
-"""Takes 4-bit integers out of a fusion, so that no kernel needs an address finer than a byte.
+"""Legalizes 4-bit integers to bytes, so that no kernel needs an address finer than a byte.
 
 An input or an output becomes its packed bytes, with nodes that unpack or pack them. Any other tensor becomes
 one of 8-bit integers with the same values. A thread writes whole bytes, so no two threads share one.
@@ -6,23 +6,20 @@ one of 8-bit integers with the same values. A thread writes whole bytes, so no t
 
 from __future__ import annotations
 
-import networkx as nx
-
 from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
-from tilefuse.fusion.ir.builder import Rebuilder, logical_shape, reduced_places, replaced
+from tilefuse.fusion.ir.builder import logical_shape, reduced_places, replaced
 from tilefuse.fusion.ir.encodings import PackedBytes, Packing
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, Iota, MmaOp, Pointwise, Reduction, View, rebuild
+from tilefuse.fusion.ir.nodes import Constant, Iota, MmaOp, Pointwise, Reduction, rebuild
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.fusion.products import PackedMmaOp
-from tilefuse.fusion.target.gpu import Gpu
-from tilefuse.scheduler.analysis.access import own_element
-from tilefuse.scheduler.matmul import uses_tensor_cores
-from tilefuse.scheduler.passes.deinterleave import halves, last_products
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, is_padded, resolve
+from tilefuse.scheduler.analysis.contraction import has_instruction
+from tilefuse.scheduler.passes.deinterleave import deinterleave, last_products
 from tilefuse.scheduler.passes.int4_views import byte_view
 from tilefuse.scheduler.plan import Options
 
@@ -42,9 +39,11 @@ _CLOSED = frozenset(
 )
 
 
-def without_nibbles(fusion: Fusion, gpu: Gpu) -> Fusion:
-    """A copy with the same inputs and outputs in memory, or the fusion itself if it has no 4-bit integers."""
-    return _Nibbles(fusion, gpu).fusion if any(tv.dtype.is_packed for tv in fusion.graph) else fusion
+def legalize_int4(fusion: Fusion, options: Options) -> Fusion:
+    """Afterwards the same memory is read and written, input for input and output for output."""
+    if not any(tv.dtype.is_packed for tv in fusion.tensors):
+        return fusion
+    return _Legalizer(fusion).run(fusion, _Legalizer.rule)  # type: ignore[arg-type]
 
 
 def _in_memory(tv: TensorView) -> tuple[Packing | None, tuple[Expr, ...], Strided]:
@@ -59,18 +58,17 @@ def _in_memory(tv: TensorView) -> tuple[Packing | None, tuple[Expr, ...], Stride
     return packing, shape, Strided(strides, memory.order, memory.alignment, memory.aliased)
 
 
-class _Nibbles(Rebuilder):
-    def __init__(self, old: Fusion, gpu: Gpu) -> None:
+class _Legalizer(Rewriter):
+    def __init__(self, old: Fusion) -> None:
         super().__init__(old)
-        self.gpu = gpu
-        self._values: dict[TensorView, TensorView] = {}
         self._bytes: dict[TensorView, tuple[TensorView, Packing]] = {}  # of the inputs
-        for tv in (*old.inputs, *(tv for tv in old.tensors if tv.definition and tv.memory is None)):
-            self.replacing(tv)
-            self._values[tv] = self._input(tv) if tv.definition is None else self._value(tv)
-        for out in old.outputs:
-            self.replacing(out)
-            self._output(out)
+
+    def rule(self, tv: TensorView) -> TensorView | None:
+        if tv.definition is None:
+            return self._input(tv)
+        if tv.memory is not None:
+            return self._output(tv, tv.operands[0]) if tv.dtype.is_packed else None
+        return self._value(tv)
 
     def _input(self, tv: TensorView) -> TensorView:
         if not tv.dtype.is_packed or tv.memory is None:
@@ -80,30 +78,26 @@ class _Nibbles(Rebuilder):
         if packing is None:
             return self._wrapped(data)
         self._bytes[tv], axis = (data, packing), packing.axis
-        twice = self.view("nibbles", data, tv.extents, lambda *i: replaced(i, axis, i[axis] // 2))
+        twice = self.view(data, tv.extents, lambda *i: replaced(i, axis, i[axis] // 2))
         lift = self.along(tv.extents, axis, lambda i: 4 - i % 2 * 4, data.dtype)
         return self.apply("shift_right", self.apply("shift_left", twice, lift), 4)
 
-    def _output(self, out: TensorView) -> None:
-        (value,) = out.operands
-        assert out.memory is not None
-        if not out.dtype.is_packed:
-            self.fusion.add_output(self._values[value], out.memory, out.name)
-            return
+    def _output(self, out: TensorView, value: TensorView) -> TensorView:
         packing, _, memory = _in_memory(out)
-        if packing is None:
-            data = self.apply("bitwise_and", self._values[value], 15)
-        else:
-            data = self.packed(value, packing.axis)
-        self.fusion.add_output(data, memory, out.name)
+        data = (
+            self.apply("bitwise_and", self[value], 15)
+            if packing is None
+            else self.packed(value, packing.axis)
+        )
+        return self.fusion.add_output(data, memory, out.name)
 
     def _value(self, tv: TensorView) -> TensorView:
         op = tv.definition
         assert op is not None
         if isinstance(op, MmaOp) and op.operands[0].dtype.is_packed:
             return self.product(tv)
-        operands = [self._values[operand] for operand in tv.operands]
-        value = self.add(rebuild(op, operands), logical_shape(tv), _held_as(tv.dtype), reduced_places(tv))
+        value = self.copy(tv, dtype=_held_as(tv.dtype))
+        operands = value.operands
         if not tv.dtype.is_packed:
             return value
         match op:
@@ -128,25 +122,24 @@ class _Nibbles(Rebuilder):
         return self.apply("minimum", self.apply("maximum", x, float(limits[0])), float(limits[-1]))
 
     def product(self, tv: TensorView) -> TensorView:
-        """Of bytes where tensor cores multiply 4-bit integers, and otherwise of 8-bit integers."""
+        """The product of packed bytes if tensor cores take those, and otherwise of 8-bit integers."""
         shape, reduced = logical_shape(tv), reduced_places(tv)
         k = max(reduced, key=lambda d: (shape[d] != 1, d))
-        if shape[k] == 2 or not uses_tensor_cores(tv, self.gpu, Options()):
-            a, b = (self._values[operand] for operand in tv.operands)
+        if shape[k] == 2 or not has_instruction(tv, allow_tf32=False):
+            a, b = (self[operand] for operand in tv.operands)
             return self.add(MmaOp((a, b)), shape, tv.dtype, reduced)
         shape[k] = algebra.ceildiv(shape[k], 2)
-        a, b = (self._resized(self.packed(operand, k), k, shape[k]) for operand in tv.operands)
-        return self.add(PackedMmaOp((a, b)), shape, tv.dtype, reduced)
+        a, b = (self._with_extent(self.packed(operand, k), k, shape[k]) for operand in tv.operands)
+        return self.add(MmaOp((a, b), is_packed=True), shape, tv.dtype, reduced)
 
-    def _resized(self, data: TensorView, dim: int, extent: Expr) -> TensorView:
-        """With another expression for the same extent."""
-        return self.view("bytes", data, replaced(data.extents, dim, extent), lambda *index: index)
+    def _with_extent(self, data: TensorView, dim: int, extent: Expr) -> TensorView:
+        """The same tensor, with another expression for one extent."""
+        return self.view(data, replaced(data.extents, dim, extent), lambda *index: index)
 
     def packed(self, tv: TensorView, dim: int) -> TensorView:
         """The bytes of an old tensor, packed along `dim`: a view of an input if that holds them already."""
-        source, index = tv, own_element(tv.axes)
-        while isinstance(op := source.definition, View) and op.valid is None:
-            source, index = source.operands[0], op.index(index)
+        found = resolve(tv, stop=is_padded)
+        source, index = found.base, found.index
         if source in self._bytes:
             (data, packing), along = self._bytes[source], tv.axes[dim]
             start, is_whole = index[packing.axis] - along.var, along.extent == source.extents[packing.axis]
@@ -159,14 +152,14 @@ class _Nibbles(Rebuilder):
                     at = {axis.var: i for axis, i in zip(tv.axes, position, strict=True)}
                     return [algebra.substitute(i, at) for i in pairs]
 
-                return self.view("bytes", data, Packing(dim, True).data_shape(tv.extents), place)
-        if _is_only_result(tv) and (pair := halves(self, self._values[tv], dim)):
-            self.replacing(tv)
+                return self.view(data, Packing(dim, True).data_shape(tv.extents), place)
+        if _is_only_result(tv) and (pair := deinterleave(self, self[tv], dim)):
+            self.like(tv)
             return self._joined(*pair)
         if view := byte_view(tv, dim):
             data = self.packed(tv.operands[0], view.source_dim)
             return self.add(rebuild(view.op, [data]), view.shape, data.dtype)
-        return self._paired(self._values[tv], dim)
+        return self._paired(self[tv], dim)
 
     def _paired(self, value: TensorView, axis: int) -> TensorView:
         shape = Packing(axis).data_shape(value.extents)
@@ -176,10 +169,10 @@ class _Nibbles(Rebuilder):
         def is_there(*i: Expr) -> Expr:
             return algebra.less(2 * i[axis] + 1, value.extents[axis])
 
-        low = self.view("low", value, shape, lambda *i: replaced(i, axis, 2 * i[axis]))
+        low = self.view(value, shape, lambda *i: replaced(i, axis, 2 * i[axis]))
         if value.extents[axis] == 1:
             return self.apply("bitwise_and", low, 15)
-        high = self.view("high", value, shape, lambda *i: replaced(i, axis, 2 * i[axis] + 1), is_there)
+        high = self.view(value, shape, lambda *i: replaced(i, axis, 2 * i[axis] + 1), is_there)
         return self._joined(low, high)
 
     def _joined(self, low: TensorView, high: TensorView) -> TensorView:
@@ -192,9 +185,8 @@ class _Nibbles(Rebuilder):
 
 def _is_only_result(tv: TensorView) -> bool:
     """Whether nothing else needs the products just before it, which would then be computed twice."""
-    graph = tv.fusion.graph
-    in_line = {tv, *nx.ancestors(graph, tv), *nx.descendants(graph, tv)}
-    return len(tv.consumers) == 1 and all(nx.descendants(graph, mma) <= in_line for mma in last_products(tv))
+    in_line = {*backward_slice([tv]), *forward_slice([tv])}
+    return len(tv.consumers) == 1 and in_line.issuperset(forward_slice(last_products(tv)))
 
 
 def _held_as(dtype: DataType) -> DataType:

@@ -1,4 +1,4 @@
-"""Reductions that reach across tiles: the matmul's kernel reduces each tile, and a second fusion the rest.
+"""Splits reductions that reach across tiles: the matmul's kernel reduces each tile, and a second the rest.
 
 Partial results keep the accumulator's axes, but count parts where it counts rows or columns. A part is a
 block's tile. Where only the instruction's rows are reduced, it is one warp's rows, so that no warp waits.
@@ -7,24 +7,23 @@ block's tile. Where only the instruction's rows are reduced, it is one warp's ro
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import networkx as nx
+from dataclasses import dataclass, replace
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr
+from tilefuse.fusion.ir.builder import reduced_places
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, IndexMap, Iota, Number, Reduction, View, rebuild
+from tilefuse.fusion.ir.nodes import IndexMap, Iota, Number, Reduction, Tiled
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import COMPARISONS, identity
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import forward_slice
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.analysis.layouts import padded_layout
-from tilefuse.scheduler.analysis.online_reductions import Pivot, pivot_of
+from tilefuse.scheduler.analysis.online_reductions import OnlineReduction, online_form
 from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
 from tilefuse.scheduler.matmul.roles import Partial, Roles, Side
-from tilefuse.scheduler.passes.flatten_epilogue import folded
-from tilefuse.scheduler.passes.sink_views import applied, viewed
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,8 @@ class _Cut:
 class _Parts:
     """Builds the partial results of the reductions that fold the same axes."""
 
-    def __init__(self, sides: tuple[Side, ...], roles: Roles, config: Config) -> None:
-        self._fusion, self._rank = roles.mma.fusion, len(roles.mma.axes)
+    def __init__(self, new: Rewriter, sides: tuple[Side, ...], roles: Roles, config: Config) -> None:
+        self._new, self._rank = new, len(roles.mma.axes)
         self._sides = sides
         self._cuts = [_Cut.of(side, sides, roles, config) for side in sides]
         self._shape = list(roles.mma.extents)
@@ -80,28 +79,29 @@ class _Parts:
     def terms(self, total: TensorView) -> TensorView:
         """What the second fusion reduces in place of the total's operand."""
         assert isinstance(total.definition, Reduction)
-        self._like, pivot = total, pivot_of(total)
-        if pivot is None:
-            return self._reduced(total.definition.function, total.operands[0])
-        return self._exponentials(pivot) if pivot.kind == "exp" else self._squares(pivot)
+        new, self._like = self._new, total
+        if (found := online_form(total)) is None:
+            return self._reduced(total.definition.function, new[total.operands[0]])
+        online = replace(found, value=new[found.value], shift=new[found.shift])
+        return self._exponentials(online) if online.kind == "exp" else self._squares(online)
 
-    def _exponentials(self, pivot: Pivot) -> TensorView:
-        apply, largest = self._apply, self._reduced("maximum", pivot.value)
+    def _exponentials(self, online: OnlineReduction) -> TensorView:
+        apply, largest = self._apply, self._reduced("maximum", online.value)
         shift = apply("where", apply("lt", apply("abs", largest), float("inf")), largest, 0)
         # The largest term is 1, so the others need few digits: see docs/numerics.md.
         exp = "exp_term" if self._like.dtype is DataType.Float else "exp"
-        weights = apply(exp, apply("sub", self._tiled(pivot.value, -float("inf")), self._spread(shift)))
-        return apply("mul", self._partial("add", weights), apply("exp", apply("sub", largest, pivot.shift)))
+        weights = apply(exp, apply("sub", self._tiled(online.value, -float("inf")), self._spread(shift)))
+        return apply("mul", self._partial("add", weights), apply("exp", apply("sub", largest, online.shift)))
 
-    def _squares(self, pivot: Pivot) -> TensorView:
+    def _squares(self, online: OnlineReduction) -> TensorView:
         """Chan's formula: a part adds its own squared deviations, and those of its mean."""
         apply, count = self._apply, self._count()
-        mean = apply("mul", self._reduced("add", pivot.value), apply("div", 1, self._count(least=1)))
+        mean = apply("mul", self._reduced("add", online.value), apply("div", 1, self._count(least=1)))
         centre = apply("where", apply("lt", apply("abs", mean), float("inf")), mean, 0)  # not inf - inf
-        deviation = apply("sub", self._tiled(pivot.value, 0), self._spread(centre))
+        deviation = apply("sub", self._tiled(online.value, 0), self._spread(centre))
         squares = self._partial("add", self._masked(apply("mul", deviation, deviation)))
         # Infinities of both signs have no mean. Their squares are infinite, or NaN if the shift is infinite.
-        offset = apply("sub", apply("where", apply("eq", mean, mean), mean, pivot.shift), pivot.shift)
+        offset = apply("sub", apply("where", apply("eq", mean, mean), mean, online.shift), online.shift)
         weighted = apply("where", apply("gt", count, 0), apply("mul", count, apply("mul", offset, offset)), 0)
         return apply("add", squares, weighted)
 
@@ -114,11 +114,7 @@ class _Parts:
     def _partial(self, function: str, tiled: TensorView) -> TensorView:
         reduced, like = range(self._rank, len(tiled.axes)), self._like
         op, name = Partial(function, (tiled,), self._sides), f"{like.name}_{function[:3]}_parts"
-        self.partials.append(
-            self._fusion.add(
-                op, tiled.extents, like.dtype, reduced=reduced, name=name, location=like.location
-            )
-        )
+        self.partials.append(self._new.like(like, name).add(op, tiled.extents, like.dtype, reduced))
         return self.partials[-1]
 
     def _element(self, index: Sequence[Expr]) -> list[Expr]:
@@ -134,8 +130,8 @@ class _Parts:
 
         shape = [*self._shape, *self._within]
         valid = IndexMap.build(shape, inside)
-        view = View("tiles", (x,), index, None if valid.results[0] == TRUE else valid, fill)
-        return self._fusion.add(view, shape, x.dtype, name=x.name, location=x.location)
+        view = Tiled((x,), index, None if valid.results[0] == TRUE else valid, fill)
+        return self._new.like(x).add(view, shape, x.dtype)
 
     def _tiled(self, x: TensorView, fill: Number) -> TensorView:
         return self._view(x, IndexMap.build([*self._shape, *self._within], lambda *i: self._element(i)), fill)
@@ -145,8 +141,8 @@ class _Parts:
 
     def _spread(self, x: TensorView) -> TensorView:
         shape = [*x.extents, *[ONE] * len(self._cuts)]
-        view = View("tiles", (x,), IndexMap.build(shape, lambda *index: index[: self._rank]))
-        return self._fusion.add(view, shape, x.dtype, name=x.name, location=x.location)
+        view = Tiled((x,), IndexMap.build(shape, lambda *index: index[: self._rank]))
+        return self._new.like(x).add(view, shape, x.dtype)
 
     def _count(self, least: int = 0) -> TensorView:
         places = [cut.place for cut in self._cuts]
@@ -156,66 +152,45 @@ class _Parts:
             return [algebra.maximum(least, algebra.multiply(*(c.count(index[c.place]) for c in self._cuts)))]
 
         op, like = Iota(IndexMap.build(shape, count)), self._like
-        return self._fusion.add(op, shape, like.dtype, name="count", location=like.location)
+        return self._new.like(like, "count").add(op, shape, like.dtype)
 
     def _apply(self, function: str, *operands: TensorView | Number) -> TensorView:
-        fusion, like = self._fusion, self._like
-        ready = tuple(
-            x if isinstance(x, TensorView) else fusion.add(Constant(x), (), like.dtype) for x in operands
+        dtype = self._like.dtype
+        return self._new.like(self._like).apply(
+            function, *operands, to=None if function in COMPARISONS else dtype
         )
-        return applied(function, ready, like, DataType.Bool if function in COMPARISONS else None)
 
 
-@dataclass(frozen=True, eq=False)
-class Halves:
-    """`first` has the segment's inputs, and writes `early`, then the partial results. `second` reads the
-    segment's inputs, then the partial results, and writes `late`. Both count among the segment's outputs."""
+def split_partial_reductions(segment: Fusion, config: Config) -> tuple[Fusion, Fusion, tuple[int, ...]]:
+    """Two fusions for a flat segment, and the positions of the outputs that the second writes.
 
-    first: Fusion
-    second: Fusion
-    early: list[int]
-    late: list[int]
-
-
-def with_inputs(segment: Fusion) -> tuple[Fusion, dict[TensorView, TensorView]]:
-    """An empty fusion with the segment's inputs, and the twin of each."""
-    fusion = Fusion(segment.name, segment.sizes)
-    fusion.gpu, fusion.index_bits = segment.gpu, segment.index_bits
-    return fusion, {tv: fusion.add_input(tv.name, tv.extents, tv.dtype, tv.memory) for tv in segment.inputs}
-
-
-def split_off_totals(segment: Fusion, config: Config) -> Halves:
-    """The segment is flat, and is modified."""
-    roles = Roles(segment)
+    Both read the segment's inputs. The first writes the other outputs and then the partial results, which are
+    the second's last inputs.
+    """
+    roles, new = Roles(segment), Rewriter(segment)
     totals = {tv: roles.sides_of(tv) for tv in roles.reductions if not roles.is_whole(tv)}
-    builders = {sides: _Parts(sides, roles, config) for sides in dict.fromkeys(totals.values())}
-    after = {tv for total in totals for tv in nx.descendants(segment.graph, total)}
-    for total, sides in totals.items():
-        assert isinstance(total.definition, Reduction)
-        terms = builders[sides].terms(total)
-        kept = folded(total.definition.function, terms, [axis.is_reduction for axis in total.logical], total)
-        index = [ZERO if axis.is_reduction else axis.index for axis in total.logical]
-        finished = viewed(kept, total.axes, tuple(index), total.extents)
-        for consumer in total.consumers:
-            assert consumer.definition is not None
-            operands = [finished if operand is total else operand for operand in consumer.operands]
-            segment.define(consumer, rebuild(consumer.definition, operands))
+    builders = {sides: _Parts(new, sides, roles, config) for sides in dict.fromkeys(totals.values())}
 
-    late = [n for n, out in enumerate(segment.outputs) if out in after]
-    early = [n for n, out in enumerate(segment.outputs) if out not in after]
-    (first, known), (second, given) = with_inputs(segment), with_inputs(segment)
-    _copy_outputs(first, known, [segment.outputs[n] for n in early])
+    def finish(new: Rewriter, total: TensorView) -> TensorView | None:
+        if not isinstance(op := total.definition, Reduction) or total not in totals:
+            return None
+        terms = builders[totals[total]].terms(total)
+        kept = new.like(total).reduce_keeping_axes(op.function, terms, reduced_places(total), total.dtype)
+        index = [ZERO if axis.is_reduction else axis.index for axis in total.logical]
+        return new.view_over(kept, total.axes, index, total.extents)
+
+    both, after = new.run(segment, finish), set(forward_slice(totals))
+    late = tuple(n for n, out in enumerate(segment.outputs) if out in after)
+    first, second = Rewriter(both), Rewriter(both)
+    for tv in both.inputs:
+        first.add_input(tv)
+        second.add_input(tv)
+    first.add_outputs(out for n, out in enumerate(both.outputs) if n not in late)
     for sides, builder in builders.items():
         innermost = roles.mma.axes.index(roles.sides[0 if sides == (1,) else 1])
         for partial in builder.partials:
-            memory = padded_layout(partial, innermost, VECTOR_BYTES)
-            first.add_output(first.import_tensors([partial], known)[0], memory, partial.name)
-            given[partial] = second.add_input(partial.name, partial.extents, partial.dtype, memory)
-    _copy_outputs(second, given, [segment.outputs[n] for n in late])
-    return Halves(first, second, early, late)
-
-
-def _copy_outputs(fusion: Fusion, known: dict[TensorView, TensorView], outputs: list[TensorView]) -> None:
-    for out in outputs:
-        assert out.memory is not None
-        fusion.add_output(fusion.import_tensors(out.operands, known)[0], out.memory, out.name)
+            memory = padded_layout(partial.extents, partial.dtype, innermost, VECTOR_BYTES)
+            first.fusion.add_output(first[partial], memory, partial.name)
+            second.add_input(partial, memory)
+    second.add_outputs(both.outputs[n] for n in late)
+    return first.fusion, second.fusion, late

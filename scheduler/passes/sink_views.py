@@ -1,48 +1,34 @@
-"""Moves views down through pointwise ops, so that a whole computation runs over one set of axes."""
+"""Sinks views through pointwise ops, so that a whole computation runs over one set of axes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ONE, Expr
-from tilefuse.fusion.ir.nodes import CopyOp, IndexMap, Pointwise, View, broadcast_index
+from tilefuse.fusion.index.expr import ONE
+from tilefuse.fusion.ir.nodes import CopyOp, Element, Pointwise, View, broadcast_index
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import own_element
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.scheduler.analysis.access import Element, own_element
 
 
-def viewed(tv: TensorView, axes: Sequence[IterDomain], index: Element, shape: Sequence[Expr]) -> TensorView:
-    """A view with `shape` that holds `tv[index]`, where `index` is in the variables of `axes`."""
+class ViewSinker:
+    """Rewrites elements of old tensors as new tensors over `axes`, of size 1 on those they do not depend on.
 
-    def source(*position: Expr) -> list[Expr]:
-        values = {axis.var: i for axis, i in zip(axes, position, strict=True)}
-        return [algebra.substitute(i, values) for i in index]
+    Views sink through the tensors that `passes`, and stop at the others.
+    """
 
-    view = View("regroup", (tv,), IndexMap.build(shape, source))
-    return tv.fusion.add(view, shape, tv.dtype, name=tv.name, location=tv.location)
-
-
-def applied(
-    function: str, operands: Sequence[TensorView], like: TensorView, dtype: DataType | None = None
-) -> TensorView:
-    """A Pointwise with the name and the source line of `like`, and by default its type."""
-    sizes = zip(*(x.extents for x in operands if x.axes), strict=True)
-    shape = [next((size for size in column if size != 1), ONE) for column in sizes]
-    op = Pointwise(function, tuple(operands))
-    return like.fusion.add(op, shape, dtype or like.dtype, name=like.name, location=like.location)
-
-
-class Puller:
-    """Adds tensors over `axes` to a fusion. Each has size 1 on the axes that it does not depend on."""
-
-    def __init__(self, axes: Sequence[IterDomain]) -> None:
-        self.axes = axes
+    def __init__(
+        self,
+        new: Rewriter,
+        axes: Sequence[IterDomain],
+        passes: Callable[[TensorView], bool] = lambda tv: True,
+    ) -> None:
+        self._new, self._axes, self._passes = new, axes, passes
         self.given: dict[TensorView, TensorView] = {}  # what stands for these tensors wherever they are read
         self._known: dict[tuple[int, Element], TensorView] = {}
 
-    def pull(self, tv: TensorView, index: Element) -> TensorView:
+    def element(self, tv: TensorView, index: Element) -> TensorView:
         """A tensor that holds `tv[index]`, and whose only views are of loads and other leaves."""
         if tv in self.given:
             return self.given[tv]
@@ -50,20 +36,22 @@ class Puller:
             self._known[id(tv), index] = self._define(tv, index)
         return self._known[id(tv), index]
 
-    def leaf(self, tv: TensorView, index: Element) -> TensorView:
-        if not tv.axes:
-            return tv
+    def leaf(self, x: TensorView, index: Element) -> TensorView:
+        """One view, or none, of a tensor of the new fusion."""
+        if not x.axes:
+            return x
         used = {var for i in index for var in i.vars}
-        shape = tuple(axis.extent if axis.var in used else ONE for axis in self.axes)
-        is_in_place = tv.extents == shape and index == broadcast_index(tv, own_element(self.axes))
-        return tv if is_in_place else viewed(tv, self.axes, index, shape)
+        shape = tuple(axis.extent if axis.var in used else ONE for axis in self._axes)
+        is_in_place = x.extents == shape and index == broadcast_index(x, own_element(self._axes))
+        return x if is_in_place else self._new.view_over(x, self._axes, index, shape)
 
     def _define(self, tv: TensorView, index: Element) -> TensorView:
-        match tv.definition:
-            case View(_, (operand,), valid=None) as view:
-                return self.pull(operand, view.index(index))
+        match tv.definition if self._passes(tv) else None:
+            case View((operand,), valid=None) as view:
+                return self.element(operand, view.index(index))
             case CopyOp(_, (operand,)):
-                return self.pull(operand, index)
+                return self.element(operand, index)
             case Pointwise(function, operands):
-                return applied(function, [self.pull(x, broadcast_index(x, index)) for x in operands], tv)
-        return self.leaf(tv, index)
+                values = [self.element(x, broadcast_index(x, index)) for x in operands]
+                return self._new.like(tv).apply(function, *values, to=tv.dtype)
+        return self.leaf(self._new[tv], index)

@@ -8,30 +8,36 @@ from __future__ import annotations
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Constant, Pointwise
-from tilefuse.scheduler.analysis.access import Sizes, evaluate, volume
-from tilefuse.scheduler.analysis.specialize import copy_fusion
+from tilefuse.scheduler.analysis.access import evaluate, volume
 from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.product.axes import Axes
 from tilefuse.scheduler.product.recipe import schedule
 from tilefuse.scheduler.product.tiles import Problem, Tiles, choose
+from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
+from tilefuse.scheduler.sizes import SizeClass
 
 
-class Product:
-    def __init__(self, fusion: Fusion, params: MatmulParams | None = None) -> None:
-        self._fusion, self._params, self._axes = fusion, params or MatmulParams(), Axes(fusion)
+class ProductScheduler(Scheduler[Tiles]):
+    kind = SegmentKind.Product
 
-    def choose(self, sizes: Sizes) -> Tiles:
+    def __init__(self, segment: Fusion, options: Options) -> None:
+        super().__init__(segment, options)
+        self._axes = Axes(segment)
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Tiles:
         axes = self._axes
         m, n, k, batch = (evaluate(volume(part), sizes) for part in (*axes.sides, axes.k, axes.batch))
-        problem = Problem(m, n, k, batch, axes.mma.dtype, axes.columns, tuple(axes.lies), self._fusion.gpu)
-        return choose(problem, self._params)
+        problem = Problem(m, n, k, batch, axes.mma.dtype, axes.columns, tuple(axes.lies), self.segment.gpu)
+        return choose(problem, params or MatmulParams())
 
-    def build(self, choice: Tiles) -> Fusion:
-        """A scheduled copy of the fusion."""
-        fusion = copy_fusion(self._fusion)
-        _set_sums_apart(fusion)
-        schedule(fusion, choice)
-        return fusion
+    def stages(self, choice: Tiles) -> Stages:
+        return Stages(KernelPlan(self.segment, _schedule, choice))
+
+
+def _schedule(fusion: Fusion, choice: Tiles) -> None:
+    _set_sums_apart(fusion)
+    schedule(fusion, choice)
 
 
 def _set_sums_apart(fusion: Fusion) -> None:

@@ -10,12 +10,13 @@ from tilefuse.fusion.index.expr import TRUE, Expr
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import View, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import own_element
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.scheduler.analysis.access import Access, long_axes, own_element
-from tilefuse.scheduler.analysis.accumulator_map import Frame, Reshaping
+from tilefuse.scheduler.analysis.access import Access, long_axes
+from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap, Reshaping
+from tilefuse.scheduler.analysis.contraction import own_axes
 from tilefuse.scheduler.passes.conjugates import is_conjugate
 from tilefuse.scheduler.product.tiles import Lie
-from tilefuse.scheduler.segment.groups import own_axes
 
 
 class Operand:
@@ -48,7 +49,7 @@ class Operand:
         if self._access is None or axis.var not in self._access.address.vars:
             return math.inf
         step = self._access.steps(self._axes)[axis]
-        return abs(algebra.evaluate(step, dict.fromkeys(step.vars, 1 << 10))) or math.inf
+        return abs(algebra.evaluate(step, {var.origin: 1 << 10 for var in step.vars})) or math.inf
 
     def _vector(self, last: IterDomain) -> int:
         access = self._access
@@ -88,6 +89,6 @@ class Axes:
 
 
 def _reshaping(mma: TensorView, tv: TensorView) -> Reshaping:
-    found = Frame(mma).reshaping(tv)
+    found = AccumulatorMap(mma).reshaping(tv)
     assert found is not None
     return found

@@ -9,17 +9,19 @@ from functools import reduce
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import is_assertion
+from tilefuse.fusion.ir.nodes import Slice, is_assertion
+from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.scheduler.analysis.access import cone
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
 from tilefuse.scheduler.analysis.layouts import allocated_bytes
-from tilefuse.scheduler.analysis.specialize import copy_fusion
-from tilefuse.scheduler.features import Feature
 from tilefuse.scheduler.memory_bound.pointwise import Elementwise
-from tilefuse.scheduler.passes.simplify import replace_uses
+from tilefuse.scheduler.passes.pipeline import checked
 from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
+from tilefuse.scheduler.protocol import SegmentKind
+from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
+from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.operands import Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +29,11 @@ class Segment:
     """One kernel's mathematics, not yet scheduled."""
 
     fusion: Fusion
-    kind: type[Group]
+    kind: SegmentKind
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    notes: tuple[str, ...] = ()  # why it does not take on more
-    cuts: tuple[tuple[Slot, str], ...] = ()  # why each value that a later kernel reads is stored
+    notes: tuple[Rejection, ...] = ()  # why it does not take on more
+    cuts: tuple[tuple[Slot, Rejection], ...] = ()  # why each value that a later kernel reads is stored
     features: tuple[Feature, ...] = ()
     products: tuple[TensorView, ...] = ()  # in the whole fusion
 
@@ -43,12 +45,11 @@ class _Draft:
     sources: list[Store | Input]  # one for each of fusion.inputs
 
 
-def extract(
-    whole: Fusion, groups: Sequence[Group], stored: Mapping[TensorView, Store]
-) -> tuple[list[Segment], tuple[Expr, ...]]:
+def extract(cuts: Cuts) -> tuple[list[Segment], tuple[Expr, ...]]:
     """The segments in the order in which they run, and the bytes of each temporary."""
-    drafts = [_draft(whole, group, stored) for group in groups if group.stores]
-    drafts = _protect_old_values(whole, drafts, stored)
+    inputs = {tv: Input(n) for n, tv in enumerate(cuts.fusion.inputs)}
+    drafts = [_Extraction(cuts, group, inputs).draft() for group in cuts.groups if group.stores]
+    drafts = _protect_old_values(cuts, drafts, inputs)
     places, sizes = _allocate(drafts)
 
     def slot(source: Store | Input) -> Slot:
@@ -59,41 +60,77 @@ def extract(
     segments = []
     for draft in drafts:
         group, stores = draft.group, draft.group.stores
-        cuts = tuple((slot(s), f"{s.value.name} is stored because {s.reason}") for s in stores if s.reason)
-        inputs, outputs = tuple(map(slot, draft.sources)), tuple(map(slot, stores))
-        segment = Segment(draft.fusion, type(group), inputs, outputs, tuple(group.notes), cuts)
+        reasons = tuple(
+            (slot(s), Rejection(Reason.Stored, Label(s.name), cause=s.reason)) for s in stores if s.reason
+        )
+        reads, writes = tuple(map(slot, draft.sources)), tuple(map(slot, stores))
+        segment = Segment(
+            checked("extract", draft.fusion), group.kind, reads, writes, tuple(group.notes), reasons
+        )
         if isinstance(group, MatmulGroup):
             segment = replace(segment, features=group.features, products=tuple(group.products))
         segments.append(segment)
     return segments, sizes
 
 
-def _draft(whole: Fusion, group: Group, stored: Mapping[TensorView, Store]) -> _Draft:
-    def is_given(tv: TensorView) -> bool:
-        return tv.definition is None or (tv in stored and stored[tv].group.number < group.number)
+class _Extraction:
+    """Copies one group's work, with the prologues and repacked copies that the segmenter chose."""
 
-    fusion = Fusion(whole.name, whole.sizes)
-    fusion.gpu = whole.gpu
-    known: dict[TensorView, TensorView] = {}
-    sources: list[Store | Input] = []
-    given = [tv for tv in cone([store.value for store in group.stores], is_given) if is_given(tv)]
-    for tv in sorted(given, key=lambda tv: whole.graph.nodes[tv]["serial"]):
-        is_input = tv.definition is None
-        position = next(n for n, each in enumerate(whole.inputs) if each is tv) if is_input else None
-        sources.append(stored[tv] if position is None else Input(position))
-        known[tv] = fusion.add_input(
-            tv.name, tv.extents, tv.dtype, tv.memory if is_input else stored[tv].memory
-        )
-    for store in group.stores:
+    def __init__(self, cuts: Cuts, group: Group, inputs: Mapping[TensorView, Input]) -> None:
+        self._cuts, self._group, self._inputs, self._new = cuts, group, inputs, Rewriter(cuts.fusion)
+        self._copies: dict[Store, TensorView] = {}
+        self._factors: dict[Operand, TensorView] = {}
+
+    def draft(self) -> _Draft:
+        cuts, group, new = self._cuts, self._group, self._new
+        tensors = cuts.needed(group, [store.value for store in group.stores])
+        computed = [tv for tv in tensors if not cuts.is_loaded(tv, group)]
+        factors = [factor for tv in computed for factor in cuts.factors.get(tv, {}).values()]
+        read = [source for factor in factors for source in factor.sources]
+        given = {tv for tv in (*tensors, *read) if isinstance(tv, TensorView) and cuts.is_loaded(tv, group)}
+        sources: list[Store | Input] = []
+        for tv in sorted(given, key=lambda tv: tv.serial):
+            sources.append(self._inputs.get(tv) or cuts.stored[tv])
+            new.add_input(tv, None if tv.definition is None else cuts.stored[tv].memory)
+        for copy in dict.fromkeys(source for source in read if isinstance(source, Store)):
+            sources.append(copy)
+            self._copies[copy] = new.fusion.add_input(copy.name, copy.extents, copy.value.dtype, copy.memory)
+        for store in group.stores:
+            for tv in cuts.needed(group, [store.value]):
+                if tv not in new.known:
+                    new.known[tv] = self._copy(tv)
+            self._write(store)
+        if isinstance(group, MatmulGroup):  # another kernel checks each assertion
+            return _Draft(
+                rewrite(new.fusion, lambda new, tv: new[tv.operands[0]], is_assertion), group, sources
+            )
+        return _Draft(new.fusion, group, sources)
+
+    def _copy(self, tv: TensorView) -> TensorView:
+        new, group = self._new, self._group
+        if tv in self._cuts.factors:
+            assert isinstance(group, MatmulGroup)
+            factors = [self._factor(self._cuts.factors[tv][slot]) for slot in (0, 1)]
+            return new.copy(tv, [*factors, *(new[x] for x in group.products[0].operands[2:])])
+        if tv in self._cuts.rounded:
+            return new.apply("cast", new.copy(tv))
+        return new.copy(tv)
+
+    def _factor(self, operand: Operand) -> TensorView:
+        if operand not in self._factors:
+            inner = Rewriter(operand.value.fusion, into=self._new.fusion)
+            for tv, source in zip(operand.value.fusion.inputs, operand.sources, strict=True):
+                inner.known[tv] = self._copies[source] if isinstance(source, Store) else self._new[source]
+            self._factors[operand] = inner[operand.value]
+        return self._factors[operand]
+
+    def _write(self, store: Store) -> None:
+        new, value = self._new, self._new[store.value]
+        if store.extents != value.extents:
+            value = new.like(value, store.name).view(value, store.extents, lambda *index: index, node=Slice)
         assert store.memory is not None
-        (value,) = fusion.import_tensors([store.value], known)
-        name = f"{value.name}_out" if store.output is None else whole.outputs[store.output].name
-        fusion.add_output(value, store.memory, name)
-    if isinstance(group, MatmulGroup) and (assertions := [*filter(is_assertion, fusion.tensors)]):
-        for tv in assertions:  # the segmenter has given each to another kernel
-            replace_uses(tv, tv.operands[0])
-        fusion = copy_fusion(fusion)
-    return _Draft(fusion, group, sources)
+        name = f"{store.name}_out" if store.output is None else self._cuts.fusion.outputs[store.output].name
+        new.fusion.add_output(value, store.memory, name)
 
 
 def _is_aliased(tv: TensorView) -> bool:
@@ -108,13 +145,11 @@ def _reads_before_writing(draft: _Draft) -> bool:
         return False
     if not old or len(fusion.outputs) == 1:
         return True
-    return type(draft.group) is Group and Elementwise(fusion).loads_everything_first()
+    return draft.group.kind is SegmentKind.Pointwise and Elementwise(fusion).loads_everything_first()
 
 
-def _protect_old_values(
-    whole: Fusion, drafts: list[_Draft], stored: Mapping[TensorView, Store]
-) -> list[_Draft]:
-    """Where an output could overwrite values that are still needed, hold it back and copy it at the end."""
+def _protect_old_values(cuts: Cuts, drafts: list[_Draft], inputs: Mapping[TensorView, Input]) -> list[_Draft]:
+    """Holds back an output that could overwrite values that are still needed, and copies it at the end."""
     kept, copies = [], []
     last_reader = max((n for n, d in enumerate(drafts) if any(map(_is_aliased, d.fusion.inputs))), default=0)
     for place, draft in enumerate(drafts):
@@ -125,21 +160,14 @@ def _protect_old_values(
             final = group.stores[n]
             assert final.memory is not None
             dense = Strided.dense(out.extents, final.memory.order)
-            reason = f"{out.name} overwrites an input whose old values are still needed"
-            group.stores[n] = held = Store(final.value, group, None, dense, reason)
-            copies.append(_copy(whole, held, out, final))
-        kept.append(_draft(whole, group, stored) if copies else draft)
+            group.stores[n] = held = Store(
+                final.value, group, None, dense, Rejection(Reason.OverwritesInput).of(out)
+            )
+            new = Rewriter(cuts.fusion)
+            new.fusion.add_output(new.add_input(held.value, dense), final.memory, out.name)
+            copies.append(_Draft(new.fusion, Group(-1, [final]), [held]))
+        kept.append(_Extraction(cuts, group, inputs).draft() if copies else draft)
     return [*kept, *copies]
-
-
-def _copy(whole: Fusion, held: Store, out: TensorView, final: Store) -> _Draft:
-    assert out.memory is not None
-    fusion = Fusion(whole.name, whole.sizes)
-    fusion.gpu = whole.gpu
-    fusion.add_output(
-        fusion.add_input(held.value.name, out.extents, out.dtype, held.memory), out.memory, out.name
-    )
-    return _Draft(fusion, Group(-1, [final]), [held])
 
 
 def _allocate(drafts: Sequence[_Draft]) -> tuple[dict[Store, Temporary], tuple[Expr, ...]]:
@@ -150,10 +178,10 @@ def _allocate(drafts: Sequence[_Draft]) -> tuple[dict[Store, Temporary], tuple[E
     buffers: list[dict[Expr, None]] = []  # the sizes that each must hold
     busy_until: list[int] = []
     for n, draft in enumerate(drafts):
-        for store in draft.group.stores:
+        for store, out in zip(draft.group.stores, draft.fusion.outputs, strict=True):
             if store.output is not None:
                 continue
-            size = allocated_bytes(store.value, store.memory)
+            size = allocated_bytes(out)
             idle = [b for b, end in enumerate(busy_until) if end < n]
             buffer = next((b for b in idle if size in buffers[b]), idle[0] if idle else len(buffers))
             if buffer == len(buffers):

@@ -59,7 +59,7 @@ def test_the_temporaries_are_under_a_twentieth_of_the_logits(classes, arch):
     rows = 8192
     given = np.empty((rows, 256), BF16), np.empty((classes, 256), BF16), np.zeros(rows, np.int64)
     ready = compiled(LOSSES["capped_mean"], *given, arch=arch)._compiled
-    held = sum(algebra.evaluate(size, ready.sizes) for size in ready.plan.temporary_bytes)
+    held = sum(algebra.evaluate(size, ready.sizes) for size in ready.launches.temporary_bytes)
     assert held < 0.05 * rows * classes * 2
 
 
@@ -78,4 +78,4 @@ def test_a_batch_of_sequences_stores_no_logits_either(name, device):
     ready = run(
         lambda x, w, t: BATCHED[name](x @ w.T, t), *given, device=device, kernels=None, fuse="auto"
     )._compiled
-    assert max(algebra.evaluate(size, ready.sizes) for size in ready.plan.temporary_bytes) < M * 1100 / 4
+    assert max(algebra.evaluate(size, ready.sizes) for size in ready.launches.temporary_bytes) < M * 1100 / 4

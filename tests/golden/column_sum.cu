@@ -61,8 +61,8 @@ sm90a_reduction_f32_32x8_v8(
     for (int step = 0; step < 4; ++step) {
       #pragma unroll
       for (int v = 0; v < 8; ++v) {
-        const f32 t1 = i1 * 256 + chunk * 32 + step * 8 + (thread >> 5) < x_size0 ? bf16_to_f32(x_regs[step * 8 + v]) : 0.0f;
-        t0_partial[v] = t0_partial[v] + t1;
+        const f32 x_terms = i1 * 256 + chunk * 32 + step * 8 + (thread >> 5) < x_size0 ? bf16_to_f32(x_regs[step * 8 + v]) : 0.0f;
+        t0_partial[v] = t0_partial[v] + x_terms;
       }
     }
   }

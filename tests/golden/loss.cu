@@ -340,13 +340,6 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
             t0_max_parts_2[i] = maximum_f32(t0_max_parts_2[i], other);
           }
         }
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          #pragma unroll
-          for (int m2 = 0; m2 < 2; ++m2) {
-            if ((lane & 3) == 0 && m_tile * 256 + rank * 128 + i * 64 + warp * 16 + m2 * 8 + (lane >> 2) < x_size0 && m_tile * 2 + rank < m_tile_count_2) t0_max_parts[n_tile * quotient * 4 + m_tile * 256 + rank * 128 + i * 64 + warp * 16 + m2 * 8 + (lane >> 2)] = t0_max_parts_2[i * 2 + m2];
-          }
-        }
         alignas(16) f32 t1[4];
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -410,6 +403,13 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
           for (int i = 0; i < 4; ++i) {
             const f32 other = shuffle_xor_f32(t1_add_parts_2[i], 1 << step);
             t1_add_parts_2[i] = t1_add_parts_2[i] + other;
+          }
+        }
+        #pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          #pragma unroll
+          for (int m2 = 0; m2 < 2; ++m2) {
+            if ((lane & 3) == 0 && m_tile * 256 + rank * 128 + i * 64 + warp * 16 + m2 * 8 + (lane >> 2) < x_size0 && m_tile * 2 + rank < m_tile_count_2) t0_max_parts[n_tile * quotient * 4 + m_tile * 256 + rank * 128 + i * 64 + warp * 16 + m2 * 8 + (lane >> 2)] = t0_max_parts_2[i * 2 + m2];
           }
         }
         #pragma unroll

@@ -124,7 +124,7 @@ def test_dtypes_equal_other_libraries(half):
     assert (function(X.half())[0, 0], function(X)[0, 0]) == (3, 4)
 
 
-HALVES = {torch.float16: 1}
+NIBBLES = {torch.float16: 1}
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ HALVES = {torch.float16: 1}
         lambda x: x.dtype is torch.float16,
         lambda x: torch.float16 is not x.dtype,
         lambda x: x.dtype in {torch.float16, torch.bfloat16},
-        lambda x: x.dtype in HALVES,
-        lambda x: HALVES.get(x.dtype, 0),
+        lambda x: x.dtype in NIBBLES,
+        lambda x: NIBBLES.get(x.dtype, 0),
         lambda x: x.dtype.kind == "f",
         lambda x: type(x) is torch.Tensor,
         lambda x: type(x) == float,  # noqa: E721

@@ -8,6 +8,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.sizes import is_product
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Gather, MmaOp, Pointwise, Reduction, View, is_assertion
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import COMPARISONS, CONVERSIONS, FUNCTIONS
 from tilefuse.fusion.ir.tensor import Strided
 from tilefuse.fusion.ops.context import building
@@ -50,12 +51,11 @@ class Trace:
         self.sizes = self.traced.sizes
         with building(self.traced):
             results = as_list(function(ops, *declare(self.traced, values)))
-        self.fusion = Fusion(sizes=self.sizes)
-        known = {
-            tv: self.fusion.add_input(tv.name, map(self.sizes.resolve, tv.extents), tv.dtype, tv.memory)
-            for tv in self.traced.inputs
-        }
-        for tv in self.fusion.import_tensors(results, known, self.sizes.substitution):
+        new = Rewriter(self.traced, self.sizes.substitution)
+        self.fusion = new.fusion
+        for tv in self.traced.inputs:
+            new.add_input(tv)
+        for tv in [new[result] for result in results]:
             self.fusion.add_output(tv, Strided.dense(tv.extents))
         for tv in self.fusion.tensors:
             check_contract(tv)

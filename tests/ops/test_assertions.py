@@ -11,7 +11,7 @@ import tilefuse
 from tilefuse import DataType, DefinitionError, InputError, TensorSpec, ops
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
-HALVES = np.ones((4, 8), np.float16)
+NIBBLES = np.ones((4, 8), np.float16)
 
 # Of a table of 4 rows and 4 indices. Each has the name in its message, and whether -1 is the last row.
 CASES = {
@@ -74,11 +74,11 @@ def test_padding_and_ragged_tiles_raise_no_false_alarm(device):
 def test_a_matmul_leaves_the_check_to_another_kernel():
     function = tilefuse.jit(lambda x, table, i: x @ x.T + ops.embedding(i, table), device="sim")
     table = np.ones((4, 4), np.float16)
-    matmul, check = function.compile(HALVES, table, indices(3)).kernels
+    matmul, check = function.compile(NIBBLES, table, indices(3)).kernels
     assert matmul.params and "__assertfail" not in matmul.cuda_code and "__assertfail" in check.cuda_code
-    assert (function(HALVES, table, indices(3)) == 9).all()
+    assert (function(NIBBLES, table, indices(3)) == 9).all()
     with pytest.raises(InputError, match="embedding"):
-        function(HALVES, table, indices(4))
+        function(NIBBLES, table, indices(4))
 
 
 def test_the_cuda_compiles_whatever_the_file_is_called():
@@ -91,7 +91,6 @@ def test_the_cuda_compiles_whatever_the_file_is_called():
 @pytest.mark.parametrize(
     "function, index, message",
     [
-        (lambda x, i: x[i], DataType.UInt8, "PyTorch takes an index of uint8 for a mask"),
         (lambda x, i: ops.index_select(x[:0], 0, i), DataType.Int, "every index is out of range"),
         (lambda x, i: ops.index_add(x[:0], 0, i, x), DataType.Int, "every index is out of range"),
     ],
@@ -120,6 +119,15 @@ def test_a_card_prints_the_op_and_the_line():
 def test_a_tensor_that_is_filled_in_must_fit():
     fill = tilefuse.jit(lambda x, value: ops.masked_fill(x, x > 0, value), device="sim")
     for value in (-np.inf, -65504, 0.5):
-        assert (fill(HALVES, np.array(value, np.float32)) == value).all()
+        assert (fill(NIBBLES, np.array(value, np.float32)) == value).all()
     with pytest.raises(InputError, match="masked_fill: the value does not fit Half"):
-        fill(HALVES, np.array(-1e9, np.float32))
+        fill(NIBBLES, np.array(-1e9, np.float32))
+
+
+def test_an_index_of_uint8_gathers_for_numpy_and_is_refused_for_pytorch():
+    torch = pytest.importorskip("torch")
+    x, index = np.arange(3, dtype=np.float32), np.uint8([1, 0, 1])
+    take = tilefuse.jit(lambda x, i: x[i], device="sim")
+    np.testing.assert_array_equal(take(x, index), x[index])
+    with pytest.raises(tilefuse.DefinitionError, match="PyTorch takes an index of uint8 for a mask"):
+        tilefuse.jit(lambda x, i: x[i], device="sim")(torch.from_numpy(x), torch.from_numpy(index))

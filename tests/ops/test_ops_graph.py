@@ -3,7 +3,6 @@
 import threading
 
 import ml_dtypes
-import networkx as nx
 import numpy as np
 import pytest
 from ops_harness import Trace, data, declare, record, replay, run
@@ -148,7 +147,7 @@ def test_replayed_tensors_keep_the_line_that_defined_them():
 
 def test_equality_is_identity_outside_a_definition():
     fusion = Trace(lambda o, x: -x, [data(3)]).fusion
-    assert len(nx.shortest_path(fusion.graph, fusion.inputs[0], fusion.outputs[0])) == 3
+    assert fusion.tensors.index(fusion.outputs[0]) == 2
 
 
 def test_each_thread_builds_its_own_fusion():

@@ -15,6 +15,7 @@ from cuda.bindings import driver as cu
 import tilefuse
 from tilefuse import DataType, TensorSpec, cli, demo, ops
 from tilefuse.codegen.kernel_ir import Buffer, Im2col, Kernel, Scratch, Temp, TensorMap
+from tilefuse.codegen.printer.cuda import print_cuda
 from tilefuse.fusion.index.algebra import expr, minimum
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.schedule.parallel import MemoryType
@@ -50,7 +51,7 @@ def runner(parameters, slots=((X, 0),), *, rows=100, libraries=(DLPACK,), tempor
     settings = {"blocks": expr(6), "threads": 128} | settings
     kernel = Kernel("probe", "sm_90a", tuple(parameters), (), **settings)
     inputs = (None,) * (max(slot for _, slot in slots) + 1 - len(temporaries))
-    stage = Stage(Code(kernel, "sm_90a"), tuple(slots))
+    stage = Stage(Code(kernel, "sm_90a", print_cuda(kernel)), tuple(slots), ((ROWS, ROWS), (PITCH, PITCH)))
     job = Job((stage,), {ROWS: rows, PITCH: 72}, inputs, (), temporaries, False, {})
     return CardRunner(job, driver.card(0), libraries)
 

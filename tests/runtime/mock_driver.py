@@ -561,8 +561,10 @@ def pytest_configure():
         subprocess.run(command, input=SHIM, text=True, check=True)
         ctypes.CDLL(str(library)).set_lookup(lookup)
 
+    from tilefuse import plan_cache
     from tilefuse.runtime.launch import Launch
 
+    plan_cache.needs_body = lambda target: True  # this card runs kernels on the simulator
     prepare = Launch.__init__
 
     def prepare_and_tell(self, kernel, function, values, slots):

@@ -6,7 +6,11 @@ import pytest
 
 import tilefuse
 from tilefuse import cli
-from tilefuse.runtime import cache, nvrtc
+from tilefuse.runtime import cache, nvrtc, store
+
+
+def entry_path(source, arch):
+    return store.KERNELS.path(cache.entry_key(source, arch))
 
 
 def source(value=1):
@@ -40,13 +44,11 @@ def test_an_entry_is_found_again(compiles):
 
 
 def test_the_key_holds_source_architecture_options_and_version(compiles, monkeypatch):
-    paths = {
-        cache.entry_path(*job) for job in [(source(), "sm_80"), (source(2), "sm_80"), (source(), "sm_86")]
-    }
+    paths = {entry_path(*job) for job in [(source(), "sm_80"), (source(2), "sm_80"), (source(), "sm_86")]}
     monkeypatch.setattr(nvrtc, "OPTIONS", ())
-    paths.add(cache.entry_path(source(), "sm_80"))
+    paths.add(entry_path(source(), "sm_80"))
     monkeypatch.setattr(nvrtc, "version", lambda: (13, 9))
-    paths.add(cache.entry_path(source(), "sm_80"))
+    paths.add(entry_path(source(), "sm_80"))
     assert len(paths) == 5
 
 
@@ -56,7 +58,7 @@ def test_the_key_holds_source_architecture_options_and_version(compiles, monkeyp
     ids=["empty", "truncated", "overwritten"],
 )
 def test_a_damaged_entry_is_replaced(compiles, damage):
-    good, path = cache.load_or_compile(source(), "sm_80"), cache.entry_path(source(), "sm_80")
+    good, path = cache.load_or_compile(source(), "sm_80"), entry_path(source(), "sm_80")
     path.write_bytes(damage(path.read_bytes()))
     assert [cache.load_or_compile(source(), "sm_80").cubin for _ in range(2)] == [good.cubin] * 2
     assert len(compiles) == 2
@@ -68,11 +70,11 @@ def test_a_folder_that_cannot_be_written(compiles, tmp_path):
 
 
 def test_the_least_recently_used_entry_goes(compiles, monkeypatch):
-    paths = [cache.entry_path(source(i), "sm_80") for i in range(3)]
+    paths = [entry_path(source(i), "sm_80") for i in range(3)]
     for i in range(2):
         cache.load_or_compile(source(i), "sm_80")
         os.utime(paths[i], (i, i))
-    monkeypatch.setattr(cache, "MAX_BYTES", paths[0].stat().st_size * 5 // 2)
+    monkeypatch.setattr(store, "MAX_BYTES", paths[0].stat().st_size * 5 // 2)
     cache.load_or_compile(source(0), "sm_80")
     cache.load_or_compile(source(2), "sm_80")
     assert [path.exists() for path in paths] == [True, False, True]
@@ -81,8 +83,8 @@ def test_the_least_recently_used_entry_goes(compiles, monkeypatch):
 @pytest.mark.parametrize("how", ["evict", "clear"])
 def test_only_our_own_entries_are_deleted(how, compiles, monkeypatch, tmp_path):
     cache.load_or_compile(source(), "sm_80")
-    entry, winners = cache.entry_path(source(), "sm_80"), b'{"version": 1, "winners": []}'
-    tuned = cache.directory() / "tuning" / ("0" * 32) / "card-132sm.json"
+    entry, winners = entry_path(source(), "sm_80"), b'{"version": 1, "winners": []}'
+    tuned = store.directory() / "tuning" / ("0" * 32) / "card-132sm.json"
     tuned.parent.mkdir(parents=True)
     tuned.write_bytes(winners)
     (tmp_path / "shared").mkdir()
@@ -107,7 +109,7 @@ def test_only_our_own_entries_are_deleted(how, compiles, monkeypatch, tmp_path):
     for path in folders:
         path.mkdir()
     if how == "evict":
-        monkeypatch.setattr(cache, "MAX_BYTES", 0)
+        monkeypatch.setattr(store, "MAX_BYTES", 0)
         cache.load_or_compile(source(2), "sm_80")
     else:
         assert cli.main(["cache", "--clear=all"]) == 0
@@ -117,7 +119,9 @@ def test_only_our_own_entries_are_deleted(how, compiles, monkeypatch, tmp_path):
 
 
 def test_kernels_of_a_plan_are_each_compiled_once(compiles):
-    cache.in_parallel([(source(i), "sm_80") for i in (101, 102, 101, 103)])
+    with cache.batch() as batch:
+        for i in (101, 102, 101, 103):
+            batch.start(source(i), "sm_80")
     assert sorted(compiles) == [(source(i), "sm_80") for i in (101, 102, 103)]
 
 

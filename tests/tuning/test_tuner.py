@@ -1,5 +1,7 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -31,6 +33,10 @@ def record(function=product, specs=SPECS, fixed=None):
     program = tilefuse.jit(function).compile(*specs, device="sim", params=fixed)
     (segment,) = program._dispatcher.matmuls(specs)
     return store.Record(store.describe(segment, fixed))
+
+
+def winners(known):
+    return [params for params, _ in known.winners(CARD)]
 
 
 def tuned():
@@ -77,22 +83,39 @@ def test_a_problem_is_its_structure_layouts_sizes_and_fixed_parameters_but_not_i
     assert len({other.folder for other in others}) == len(others)
 
 
-def test_problems_keep_the_folders_that_format_1_gave_them():
-    """A folder's name follows from how the graph is spelled. If that changes, stored winners need moving."""
-    image = TensorSpec((2, 16, 8, 8), DataType.Half, (1024, 1, 128, 16))
-    filters = TensorSpec((16, 16, 3, 3), DataType.Half, (144, 1, 48, 16))
-    problems = [
-        record(),
-        record(lambda a, b: ops.gelu(ops.linear(a, b, b[:, 0]))),
-        record(lambda a, b: ops.cross_entropy(a @ b.T, b[:, 0].long())),
-        record(lambda x, w: ops.conv2d(x, w, padding=1), [image, filters]),
+FP8 = [*[TensorSpec((128, 128), DataType.Float8_e4m3fn)] * 2, TensorSpec((), DataType.Float)]
+IMAGE = TensorSpec((2, 16, 8, 8), DataType.Half, (1024, 1, 128, 16))
+FILTERS = TensorSpec((16, 16, 3, 3), DataType.Half, (144, 1, 48, 16))
+
+
+@pytest.mark.parametrize(
+    "name, function, specs",
+    [
+        ("f7fdac31", product, SPECS),
+        ("f7566b37", lambda a, b: ops.gelu(ops.linear(a, b, b[:, 0])), SPECS),
+        ("15fcb6aa", lambda a, b: ops.cross_entropy(a @ b.T, b[:, 0].long()), SPECS),
+        ("66716e5e", lambda x, w: ops.conv2d(x, w, padding=1), [IMAGE, FILTERS]),
+        ("bfb70f52", lambda a, b, scale: ops.scaled_mm(a, b.T, scale, scale), FP8),
+    ],
+)
+def test_winners_of_the_first_release_are_used(folder, name, function, specs):
+    shutil.copytree(Path(__file__).parent / "version_1", folder / "tuning")
+    (path,) = (folder / "tuning").glob(f"{name}*/*.json")
+    program = tilefuse.jit(function).compile(*specs, device="sim", tune=True)
+    stored = MatmulParams(**json.loads(path.read_text())["winners"][0]["params"])
+    assert stored in [kernel.params for kernel in program.kernels]
+    assert stored not in [
+        kernel.params for kernel in tilefuse.jit(function).compile(*specs, device="sim").kernels
     ]
-    assert [problem.folder.name[:8] for problem in problems] == [
-        "f7fdac31",
-        "f7566b37",
-        "15fcb6aa",
-        "66716e5e",
-    ]
+
+
+def test_fast_accumulation_is_a_problem_of_its_own():
+    exact, fast = (
+        record(lambda a, b, s, fast=fast: ops.scaled_mm(a, b.T, s, s, use_fast_accum=fast), FP8)
+        for fast in (False, True)
+    )
+    assert fast.add(CARD, {"params": WINNER}) is None
+    assert winners(fast) and not winners(exact)
 
 
 @pytest.mark.parametrize("stale", [{"cta_tile": [512, 512, 64]}, {"unheard_of": 1}, {"stages": "x"}, None])
@@ -109,9 +132,9 @@ def test_a_damaged_file_is_replaced(damage):
     known = record()
     known.folder.mkdir(parents=True)
     known.path(CARD).write_bytes(damage)
-    assert not list(known.winners(CARD))
+    assert not winners(known)
     known.add(CARD, {"params": WINNER})
-    assert list(known.winners(CARD)) == [MatmulParams(**WINNER)]
+    assert winners(known) == [MatmulParams(**WINNER)]
 
 
 def test_a_newer_format_is_neither_read_nor_overwritten():
@@ -120,7 +143,7 @@ def test_a_newer_format_is_neither_read_nor_overwritten():
     known.path(CARD).write_text(newer)
     assert "newer format 2" in known.add(CARD, {"params": WINNER})
     assert known.path(CARD).read_text() == newer
-    assert list(known.winners(CARD)) == [MatmulParams(**WINNER)]
+    assert winners(known) == [MatmulParams(**WINNER)]
 
 
 def test_a_link_is_not_replaced(tmp_path):
@@ -128,13 +151,13 @@ def test_a_link_is_not_replaced(tmp_path):
     known.folder.mkdir(parents=True)
     known.path(CARD).symlink_to(tmp_path / "shared.json")
     assert "is a link" in known.add(CARD, {"params": WINNER}) and known.path(CARD).is_symlink()
-    assert list(known.winners(CARD)) == [MatmulParams(**WINNER)]
+    assert winners(known) == [MatmulParams(**WINNER)]
 
 
 def test_a_folder_that_cannot_be_written_keeps_the_winner_in_memory(folder):
     folder.write_text("a file is in the way")
     assert "cannot be written" in record().add(CARD, {"params": WINNER})
-    assert list(record().winners(CARD)) == [MatmulParams(**WINNER)]
+    assert winners(record()) == [MatmulParams(**WINNER)]
 
 
 def test_concurrent_writers_leave_one_whole_file():
@@ -142,12 +165,12 @@ def test_concurrent_writers_leave_one_whole_file():
     with ThreadPoolExecutor(8) as pool:
         assert not any(pool.map(lambda _: known.add(CARD, {"params": WINNER}), range(32)))
     assert list(known.folder.iterdir()) == [known.path(CARD)]
-    assert next(known.winners(CARD)) == MatmulParams(**WINNER)
+    assert winners(known)[0] == MatmulParams(**WINNER)
 
 
 def test_the_caches_size_bound_spares_winners(monkeypatch):
     record().add(CARD, {"params": WINNER})
-    monkeypatch.setattr(cache, "MAX_BYTES", 0)
+    monkeypatch.setattr("tilefuse.runtime.store.MAX_BYTES", 0)
     cache.load_or_compile('extern "C" __global__ void nothing() {}', "sm_90a")
     assert tuned().stages == 3
 

@@ -9,6 +9,7 @@ from kernels import ARCHS, assert_compiles_cleanly, integers
 import tilefuse
 from tilefuse import DataType, DefinitionError, FusionDefinition, InputError, MatmulParams, TensorSpec, ops
 from tilefuse.codegen.kernel_ir import TensorMap
+from tilefuse.scheduler.passes import planar_complex
 
 TYPES = [np.complex64, np.complex128]
 each_type = pytest.mark.parametrize("dtype", TYPES)
@@ -127,8 +128,8 @@ def test_convolution_and_its_gradients(device, dtype):
 
 @pytest.fixture
 def small_products_pay(monkeypatch):
-    monkeypatch.setattr(planes, "FEWEST_MULTIPLIES", 0)
-    monkeypatch.setattr(planes, "SHORTEST_SIDE", 0)
+    monkeypatch.setattr(planar_complex, "FEWEST_MULTIPLIES", 0)
+    monkeypatch.setattr(planar_complex, "SHORTEST_SIDE", 0)
 
 
 def assert_on_tensor_cores(program):

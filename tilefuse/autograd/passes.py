@@ -20,8 +20,10 @@ from tilefuse.fusion.errors import InputError
 from tilefuse.fusion.extremes import contenders
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Var
-from tilefuse.fusion.ir.nodes import Constant, ancestors, is_assertion, rebuild
+from tilefuse.fusion.ir.nodes import Constant, is_assertion, rebuild
+from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.ops.context import OpCall, current_fusion, running, taping
 from tilefuse.guards.values import Held, is_plain
 from tilefuse.options import Options
@@ -59,7 +61,7 @@ class Pass(Source):
         fusion, given = results[0].fusion, set(leaves)
         self.sizes, self._resolve = fusion.sizes, fusion.sizes.resolve
         self.scalars = {tv for tv in leaves if tv.definition is None and tv.memory is None}
-        needed = ancestors(results, lambda tv: () if tv in given or tv in zeros else tv.operands)
+        needed = set(backward_slice(results, lambda tv: tv in given or tv in zeros))
         self._tensors = [tv for tv in fusion.tensors if tv in needed and tv not in given]
         self.lengths = self._missing_sizes()
         self.dispatcher = Dispatcher(self, options)
@@ -116,6 +118,8 @@ class Pass(Source):
         for old, new in axes:
             is_equal = fusion.sizes.unify(new, algebra.substitute(old, symbols))
             assert is_equal, "a pass gets the shapes that its trace has bound"
+        copies = Rewriter(self.results[0].fusion, sizes, into=fusion)
+        copies.known = known
         for tv in self._tensors:
             if tv in self._zeros:
                 shape = [algebra.substitute(extent, sizes) for extent in tv.extents]
@@ -123,7 +127,7 @@ class Pass(Source):
             elif is_assertion(tv) and not self._checks:
                 known[tv] = known[tv.operands[0]]
             else:
-                (value,) = fusion.import_tensors([tv], known, sizes)
+                value = copies[tv]
                 with running(OpCall("cast", fusion, tv.location)):
                     known[tv] = ops.cast(value, value.dtype) if tv in self._rounded else value
         limits = self.results[0].fusion.scalar_limits
@@ -164,7 +168,7 @@ class Backward:
         self.positions = [n for n in joint.gradients if joint.inputs[n] in sources]  # of the inputs
         results = [joint.gradients[n] for n in self.positions]
         kept = set(joint.kept)
-        used = ancestors(results, lambda tv: () if tv in kept or tv in zeros else tv.operands)
+        used = set(backward_slice(results, lambda tv: tv in kept or tv in zeros))
         self.reads = [n for n, tv in enumerate(joint.kept) if tv in used]
         # A gradient lies in memory as its input does, or PyTorch would copy it.
         orders = [memory.order if (memory := joint.inputs[n].memory) else None for n in self.positions]
@@ -210,7 +214,7 @@ class Joint(Trace):
         self.is_sliced, self.rounded = bool(sliced), set(contenders(saved)).union(*sliced)
         self.gradients = {n: found[tv] for n, tv in enumerate(self.inputs) if tv in found}
         outputs = [*results, *(tv for tv in saved if tv not in set(results))]
-        used = ancestors(found.values(), lambda tv: () if tv in set(saved) else tv.operands)
+        used = set(backward_slice(found.values(), lambda tv: tv in set(saved)))
         # Where backward's operands are, among the inputs and then the outputs of the forward pass.
         values = [*self.inputs, *outputs]
         places = {tv: n for n, tv in reversed(list(enumerate(values)))}

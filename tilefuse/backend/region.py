@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -25,6 +24,8 @@ from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import Options
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
+from tilefuse.runtime import cache as cubins
+from tilefuse.runtime import progress
 from tilefuse.runtime.views import View, dense_strides
 from tilefuse.specialization import Specialization
 from tilefuse.tracing import Source
@@ -75,6 +76,7 @@ class Definition:
 class _Source(Source):
     name = "region"
     is_known_valid = False
+    is_region = True
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
@@ -192,7 +194,8 @@ class Region:
 
 
 def compile_together(examples: Mapping[Region, Sequence[Any]]) -> None:
-    """NVRTC takes half of the time, and threads run it on the kernels of all regions at once."""
+    """Plans and lowers one region after another, while NVRTC compiles the kernels of those before."""
     distinct = {region._dispatcher: region for region in examples}.values()
-    with without_collections(), ThreadPoolExecutor() as pool:
-        list(pool.map(lambda region: region._compile_for(examples[region]), distinct))
+    with without_collections(), progress.showing("a model"), suppress(Error), cubins.batch():
+        for region in distinct:
+            region._compile_for(examples[region])

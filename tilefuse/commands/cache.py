@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tilefuse.runtime import cache
-from tilefuse.tuning import store
+from tilefuse.runtime import store
+from tilefuse.tuning import store as winners
 
-_PARTS: dict[str, Callable[[], Iterable[Path]]] = {"kernels": cache.entries, "tuning": store.files}
+_PARTS: dict[str, Callable[[], Iterable[Path]]] = {"kernels": store.entries, "tuning": winners.files}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,17 +18,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="kernels",
         choices=(*_PARTS, "all"),
-        help="delete the compiled kernels (the default), the tuner's results, or both",
+        help="delete the compiled kernels and plans (the default), the tuner's results, or both",
     )
 
 
 def summary() -> dict[str, str]:
-    kernels = cache.entries()
-    mebibytes = sum(status.st_size for status in kernels.values()) / 2**20
+    kernels, plans = store.KERNELS.entries(), store.PLANS.entries()
+    mebibytes = sum(status.st_size for status in (kernels | plans).values()) / 2**20
     return {
-        "cache": str(cache.directory()),
-        "kernels": f"{len(kernels)}, in {mebibytes:.1f} of at most {cache.MAX_BYTES >> 20} MiB",
-        "tuned": f"{len(store.files())} problem(s)",
+        "cache": str(store.directory()),
+        "kernels": f"{len(kernels)}, in {mebibytes:.1f} of at most {store.MAX_BYTES >> 20} MiB",
+        "plans": f"{len(plans)} file(s), within the same bound",
+        "tuned": f"{len(winners.files())} problem(s)",
     }
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes
-import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +17,7 @@ from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
 from tilefuse.fusion.ir.nodes import Pointwise
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.fusion.text.parser import suggestion
 from tilefuse.options import Options, choose_card
@@ -88,7 +88,7 @@ def _laid_out(values: NDArray[Any], listed: Input) -> NDArray[Any]:
 
 def _tolerance(listing: Listing, allow_tf32: bool) -> float:
     """Relative, for the narrowest type that a value may be rounded to."""
-    computed = (tv for tv in listing.fusion.graph if isinstance(tv.definition, Pointwise))
+    computed = (tv for tv in listing.fusion.tensors if isinstance(tv.definition, Pointwise))
     types = {tv.dtype for tv in (*computed, *listing.recording.outputs)} | {DataType.Double}
     types |= {DataType.Half} if allow_tf32 else set()  # which has as many bits of mantissa
     return max(
@@ -114,7 +114,7 @@ def _compare(
             return int(np.count_nonzero(~right)), difference
     wrong = int(np.count_nonzero(found != expected))
     is_rounded = kind is Kind.Integer and any(
-        source.dtype.kind is Kind.Float for source in nx.ancestors(tv.fusion.graph, tv)
+        source.dtype.kind is Kind.Float for source in backward_slice([tv])
     )
     are_ties = is_rounded and difference <= 1 and wrong <= found.size // _ELEMENTS_PER_TIE
     return 0 if are_ties else wrong, difference

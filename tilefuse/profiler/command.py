@@ -153,7 +153,9 @@ class _Sweep:
             return
         if self.card:
             stages = (stage for one in chosen if isinstance(one, Ours) for stage in one.job.stages)
-            cache.in_parallel((stage.code.source, stage.code.build_arch) for stage in stages)
+            with cache.batch() as batch:
+                for stage in stages:
+                    batch.start(stage.code.source, stage.code.build_arch)
         dispositions = ["not_verified"] * len(chosen)
         if arguments.verification_enabled:
             dispositions = ["passed" if right else "failed" for right in measuring.verify(problem, chosen)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,14 +13,14 @@ from typing import TypeAlias
 from tilefuse.fusion.errors import DeviceError, ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.runtime import cache, timing
+from tilefuse.runtime import cache, progress, timing
 from tilefuse.runtime.driver import Card
 from tilefuse.runtime.job import Job, Stage
+from tilefuse.runtime.nvrtc import Binary
 from tilefuse.runtime.on_card import CardRunner
 from tilefuse.runtime.views import View
-from tilefuse.scheduler.plan import MatmulSegment, Slot, Step
+from tilefuse.scheduler.plan import Input, Output, Plan, Slot, Step, Temporary, Tunable
 from tilefuse.tuning.checking import agree
-from tilefuse.tuning.progress import Progress
 
 # Lowers a step, and numbers its slots with the given function.
 Stager: TypeAlias = Callable[[Step, Callable[[Slot], int]], Stage]
@@ -61,7 +60,7 @@ class Outcome:
     timed: int
 
 
-def _view(tv: TensorView, segment: MatmulSegment) -> View | None:
+def _view(tv: TensorView, segment: Tunable) -> View | None:
     if tv.memory is None:
         return None
     shape = tuple(int(algebra.evaluate(e, segment.sizes)) for e in tv.extents)
@@ -69,29 +68,19 @@ def _view(tv: TensorView, segment: MatmulSegment) -> View | None:
     return View(shape, strides, tv.dtype, tv.memory.alignment)
 
 
-def _job(segment: MatmulSegment, steps: Sequence[Step], stager: Stager) -> Job:
-    """The steps as a job of their own, in which no output is an input."""
-    numbers = {slot: n for n, slot in enumerate((*segment.inputs, *segment.outputs))}
-    temporary_bytes: list[int] = []
-    for step in steps:
-        for slot, tv in zip(step.outputs, step.fusion.outputs, strict=True):
-            if slot not in numbers and (view := _view(tv, segment)):
-                numbers[slot] = len(segment.inputs) + len(segment.outputs) + len(temporary_bytes)
-                temporary_bytes.append(view.span)
+def _job(segment: Tunable, plan: Plan, stager: Stager) -> Job:
+    """The segment's plan as a job of its own, in which no output is an input."""
+    inputs, outputs = len(segment.fusion.inputs), len(segment.fusion.outputs)
+    firsts = {Input: 0, Output: inputs, Temporary: inputs + outputs}
     return Job(
-        tuple(stager(step, numbers.__getitem__) for step in steps),
+        tuple(stager(step, lambda slot: firsts[type(slot)] + slot.position) for step in plan.steps),
         segment.sizes,
         inputs=tuple(_view(tv, segment) for tv in segment.fusion.inputs),
         outputs=tuple(view for tv in segment.fusion.outputs if (view := _view(tv, segment))),
-        temporary_bytes=tuple(temporary_bytes),
+        temporary_bytes=tuple(int(algebra.evaluate(size, segment.sizes)) for size in plan.temporary_bytes),
         allocates_outputs=False,
         overwrites={},
     )
-
-
-def _build(job: Job) -> None:
-    for stage in job.stages:
-        cache.binary(stage.code.source, stage.code.build_arch)
 
 
 def pick(seconds: Sequence[Sequence[float]]) -> int:
@@ -108,8 +97,8 @@ def pick(seconds: Sequence[Sequence[float]]) -> int:
 class Contest:
     """The model's choice comes first in every list. Its errors are raised, and another's only drop it."""
 
-    def __init__(self, segment: MatmulSegment, card: Card, stager: Stager, progress: Progress) -> None:
-        self._segment, self._card, self._stager, self._progress = segment, card, stager, progress
+    def __init__(self, segment: Tunable, card: Card, stager: Stager, subject: str) -> None:
+        self._segment, self._card, self._stager, self._subject = segment, card, stager, subject
         self._start = time.monotonic()
 
     def _left(self, deadline: float) -> float:
@@ -122,13 +111,13 @@ class Contest:
             operands = timing.Operands(on, first.inputs, first.outputs)
             runners = self._check(on, operands, jobs)
             names = list(runners)
-            self._progress.update(f"timing {len(names)} kernels")
+            progress.update(f"{self._subject}: timing {len(names)} kernels")
             estimate = on.estimate(runners[names[0]], operands)
             calls = operands.graph_calls(estimate)
             rivals = [on.capture(runner, operands, calls) for runner in runners.values()]
             medians = [statistics.median(times) for times in HEATS.run(on, rivals, estimate)]
             places = [0, *sorted(range(1, len(names)), key=medians.__getitem__)[:FINALISTS]]
-            self._progress.update(f"timing {len(places)} finalists")
+            progress.update(f"{self._subject}: timing {len(places)} finalists")
             final = FINAL.run(on, [rivals[n] for n in places], medians[0])
         best = pick(final)
         seconds, model_seconds = statistics.median(final[best]), statistics.median(final[0])
@@ -137,25 +126,28 @@ class Contest:
     def _compile(self) -> dict[str, Job]:
         """This thread lowers one candidate after another, while others run NVRTC on those before it."""
         candidates = list(self._segment.candidates.items())[:MAX_CANDIDATES]
-        started: dict[str, tuple[Job, concurrent.futures.Future[None]]] = {}
-        pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
+        started: dict[str, tuple[Job, list[concurrent.futures.Future[Binary]]]] = {}
+        batch = cache.Batch()
         try:
             for n, (name, params) in enumerate(candidates):
                 if started and self._left(COMPILE_DEADLINE_SECONDS) < 0:
                     break
-                self._progress.update(f"compiling {n + 1} of {len(candidates)}")
+                progress.update(f"{self._subject}: compiling {n + 1} of {len(candidates)}")
                 try:
-                    job = _job(self._segment, self._segment.steps(params), self._stager)
+                    job = _job(self._segment, self._segment.plan(params), self._stager)
                 except ScheduleError as error:
                     self._drop(name, error, is_first=not started)
                 else:
-                    started[name] = job, pool.submit(_build, job)
-            futures = [future for _, future in started.values()]
-            futures[0].result()
-            concurrent.futures.wait(futures, max(0, self._left(COMPILE_DEADLINE_SECONDS)))
+                    started[name] = job, [batch.start(s.code.source, s.code.build_arch) for s in job.stages]
+            for future in next(iter(started.values()))[1]:
+                future.result()
+            concurrent.futures.wait(batch.futures.values(), max(0, self._left(COMPILE_DEADLINE_SECONDS)))
         finally:
-            pool.shutdown(cancel_futures=True)
-        return {name: job for name, (job, future) in started.items() if not future.cancelled()}
+            batch.cancel()
+        concurrent.futures.wait([future for future in batch.futures.values() if not future.cancelled()])
+        return {
+            name: job for name, (job, futures) in started.items() if not any(f.cancelled() for f in futures)
+        }
 
     def _check(
         self, on: timing.Bench, operands: timing.Operands, jobs: dict[str, Job]
@@ -165,7 +157,7 @@ class Contest:
         for n, (name, job) in enumerate(jobs.items()):
             if runners and self._left(CHECK_DEADLINE_SECONDS) < 0:
                 break
-            self._progress.update(f"checking {n + 1} of {len(jobs)}")
+            progress.update(f"{self._subject}: checking {n + 1} of {len(jobs)}")
             try:
                 runner = on.runner(job)
             except DeviceError as error:
@@ -179,10 +171,12 @@ class Contest:
             if all(agree(*pair) for pair in zip(results, expected, strict=True)):
                 runners[name] = runner
             else:
-                self._progress.say(f"left out {name}: its result differs from that of the model's choice")
+                progress.say(
+                    f"{self._subject}: left out {name}: its result differs from that of the model's choice"
+                )
         return runners
 
     def _drop(self, name: str, error: Exception, *, is_first: bool) -> None:
         if is_first:
             raise error
-        self._progress.say(f"left out {name}: {error}")
+        progress.say(f"{self._subject}: left out {name}: {error}")

@@ -7,7 +7,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-import networkx as nx
 import numpy as np
 
 from tilefuse.codegen.kernel_ir import Buffer, For, Stmt, Store, Temp
@@ -17,6 +16,7 @@ from tilefuse.fusion.errors import SimulationError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.parallel import MemoryType, Tile
 from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.runtime import cache
@@ -53,11 +53,11 @@ def _zeros(before: int, after: int) -> HostMemory:
 def _shortened(subject: Subject) -> dict[Var, int]:
     """Smaller values for the depth of products on the CUDA cores. They divide as the real ones do."""
     scalar = (tv for tv in subject.step.fusion.mmas if Tile.Mma not in map(tv.parallel_type, tv.loop))
-    depths = (axis.extent for tv in scalar for axis in tv.reduction_axes)
+    depths = (a.extent.origin for tv in scalar for a in tv.reduction_axes if isinstance(a.extent, Var))
     return {
         depth: _SCALAR_DEPTH + subject.values[depth] % _SCALAR_DEPTH
         for depth in depths
-        if isinstance(depth, Var) and subject.values.get(depth, 0) >= 2 * _SCALAR_DEPTH
+        if subject.values.get(depth, 0) >= 2 * _SCALAR_DEPTH
     }
 
 
@@ -82,7 +82,7 @@ def _memories(subject: Subject, values: dict[Any, Any]) -> dict[Buffer, HostMemo
     if sum(map(sum, spans.values())) > _MAX_BYTES:
         raise MemoryError(f"its tensors pass {_MAX_BYTES >> 30} GiB")
     memories = {buffer: _zeros(*span) for buffer, span in spans.items()}
-    ends = {tv for offsets in subject.offsets for tv in (offsets, *nx.ancestors(fusion.graph, offsets))}
+    ends = set(backward_slice(subject.offsets))
     for buffer, tv in buffers.items():
         if tv in ends and tv.dtype.kind is Kind.Integer:
             memories[buffer].data.view(tv.dtype.numpy)[:] = np.iinfo(tv.dtype.numpy).max

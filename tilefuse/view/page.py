@@ -11,7 +11,8 @@ from pathlib import Path
 
 from tilefuse.compiler import Compiled
 from tilefuse.fusion.errors import Location
-from tilefuse.fusion.index.expr import Var
+from tilefuse.runtime.job import Stage
+from tilefuse.scheduler.explain import fused_work, in_words
 from tilefuse.view import measure
 from tilefuse.view.axes import draw_axes
 from tilefuse.view.code import draw_code
@@ -98,7 +99,7 @@ def _figures(subject: Subject, conflicts: int | None, scope: str) -> Content:
         tag("div" + ".warn" * bool(is_bad), tag("b", value), f" {name}", tag("small", note), data_figure=name)
         for name, value, note, is_bad in figures
     )
-    params = subject.step.params.given().items() if subject.step.params else ()
+    params = subject.step.kernel.params.given().items() if subject.step.kernel.params else ()
     return [tag("div.figures", cards), tag("div.params", (tag("span", f"{k}={v!r}") for k, v in params))]
 
 
@@ -113,8 +114,8 @@ def _body(subjects: Sequence[Subject]) -> Content:
         tag(f"p.{kind}", f"{words} kernel {subject.number + 1}: {reason}")
         for subject in subjects
         for kind, words, text in (
-            ("fused", "Fused in", subject.step.fused),
-            ("cut", "Cut after", subject.step.reason),
+            ("fused", "Fused in", "\n".join(fused_work(subject.step))),
+            ("cut", "Cut after", "\n".join(map(in_words, subject.step.cuts))),
         )
         for reason in text.splitlines()
     )
@@ -155,10 +156,12 @@ def _asset(name: str) -> Markup:
 
 
 def render(compiled: Compiled, title: str) -> Page:
-    pairs = enumerate(zip(compiled.plan.steps, compiled.stages, strict=True))
-    subjects = [Subject(number, step, stage, compiled.sizes) for number, (step, stage) in pairs]
+    subjects = []
+    for number, (step, stage) in enumerate(zip(compiled.plan().steps, compiled.launches.stages, strict=True)):
+        lowered = Stage.of(compiled.lowered(step.kernel), [slot for _, slot in stage.slots], step.sizes)
+        subjects.append(Subject(number, step, lowered, compiled.sizes))
     tabs = (tag("button", f"{s.number + 1}. {s.kernel.name}", data_kernel=s.number) for s in subjects)
-    sizes = ", ".join(f"{var.name}={value}" for var, value in _used_sizes(subjects).items())
+    sizes = ", ".join(f"{name}={value}" for name, value in _used_sizes(subjects).items())
     head = [
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
@@ -174,7 +177,8 @@ def render(compiled: Compiled, title: str) -> Page:
     return Page("<!doctype html>" + tag("html", tag("head", head), tag("body", body), lang="en"))
 
 
-def _used_sizes(subjects: Sequence[Subject]) -> dict[Var, int]:
-    extents = (extent for subject in subjects for tv in subject.step.fusion.inputs for extent in tv.extents)
-    used = {var for extent in extents for var in extent.vars}
-    return {var: value for subject in subjects[:1] for var, value in subject.values.items() if var in used}
+def _used_sizes(subjects: Sequence[Subject]) -> dict[str, int]:
+    """The sizes of the kernels' inputs, by name."""
+    extents = ((extent, s) for s in subjects for tv in s.step.fusion.inputs for extent in tv.extents)
+    found = ((var.origin, s) for extent, s in extents for var in extent.vars)
+    return {var.name: s.values[var] for var, s in sorted(found, key=lambda pair: pair[0].key)}

@@ -5,14 +5,14 @@ from __future__ import annotations
 import linecache
 from collections.abc import Collection, Iterable, Mapping
 
-import networkx as nx
-
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.passes.rings import make_rings
 from tilefuse.fusion.errors import Location
 from tilefuse.fusion.index.expr import Var
-from tilefuse.fusion.ir.nodes import Constant, CopyOp, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.nodes import Constant, CopyOp, MmaOp, Pointwise, Reduction
+from tilefuse.fusion.ir.printer import node_name
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.grouped import SplitGroups
 from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.fusion.text.syntax import Place
@@ -25,14 +25,17 @@ class Subject:
         self.number, self.step, self.stage = number, step, stage
         self.kernel = stage.code.kernel
         resident = step.fusion.gpu.sm_count // self.kernel.cluster
-        self.values = {**sizes, RESIDENT_CLUSTERS: resident}  # as a card of this kind would have them
+        self.values = {
+            **stage.own_sizes(sizes),
+            RESIDENT_CLUSTERS: resident,
+        }  # as a card of this kind would have them
         self.names = {tv: name for tv, _, name in step.operands}  # layers that share a kernel have their own
         self.context = Context(step.fusion)
         self.rings = make_rings(self.context)
         transforms = (transform for tv in step.fusion.tensors for transform in tv.transforms)
         self.offsets = list({t.offsets: None for t in transforms if isinstance(t, SplitGroups)})  # of groups
         ends = (*step.fusion.inputs, *step.fusion.outputs, *self.offsets)
-        used = {tv for end in ends for tv in (end, *nx.ancestors(step.fusion.graph, end))}
+        used = set(backward_slice(ends))
         self.tensors = [tv for tv in step.fusion.tensors if tv in used]  # a schedule leaves others behind
         self._keys = {tv: f"{number}.{n}" for n, tv in enumerate(self.tensors)}
 
@@ -56,8 +59,8 @@ def operation(tv: TensorView) -> str:
     match tv.definition:
         case None:
             return "input"
-        case Pointwise(name) | View(name):
-            return name
+        case Pointwise(name):
+            return name.partition("[")[0]  # without an assertion's message
         case Reduction(function):
             return f"reduce {function}"
         case MmaOp():
@@ -66,7 +69,7 @@ def operation(tv: TensorView) -> str:
             return str(how.value)
         case Constant(value):
             return repr(value)
-    return type(tv.definition).__name__.lower()
+    return node_name(tv.definition)
 
 
 def origin(tv: TensorView) -> Location | None:

@@ -1,0 +1,59 @@
+"""Finds the matrix products that have a factor in common, which horizontal fusion puts in one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from tilefuse.fusion.ir.nodes import Constant, Element, Pointwise, broadcast_index, mma_of
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import Resolved, beneath, is_view, own_element, resolve
+
+DEEPEST = 4  # pointwise ops, such as a cast, that two products may each have repeated
+
+
+def _padding(found: Resolved) -> list[object]:
+    return [(view.valid_at(index), view.fill) for view, index in found.views if view.valid is not None]
+
+
+def _are_one_value(a: TensorView, i: Element, b: TensorView, j: Element, depth: int = DEEPEST) -> bool:
+    sources = beneath(a, is_view), beneath(b, is_view)
+    is_computed = all(isinstance(tv.definition, Constant | Pointwise) for tv in sources)
+    if a.dtype is not b.dtype or not (sources[0] is sources[1] or is_computed):
+        return False
+    first, second = resolve(a, i), resolve(b, j)
+    if _padding(first) != _padding(second):
+        return False
+    if first.base is second.base:
+        return first.index == second.index
+    match first.base.definition, second.base.definition:
+        case Constant(x), Constant(y):
+            return repr(x) == repr(y)
+        case Pointwise(f, xs), Pointwise(g, ys) if f == g and depth:
+            return all(
+                _are_one_value(
+                    x, broadcast_index(x, first.index), y, broadcast_index(y, second.index), depth - 1
+                )
+                for x, y in zip(xs, ys, strict=True)
+            )
+    return False
+
+
+def _are_one_matrix(a: TensorView, b: TensorView) -> bool:
+    return a.extents == b.extents and _are_one_value(a, own_element(a.axes), b, own_element(a.axes))
+
+
+def common_factor(first: TensorView, second: TensorView) -> int | None:
+    """The place at which two products' factors are the same matrix, if there is just one."""
+    a, b = mma_of(first), mma_of(second)
+    if a.has_scales or b.has_scales or a.has_groups != b.has_groups:  # scales leave no room for a second sum
+        return None
+    if a.offsets is not None and b.offsets is not None and not _are_one_matrix(a.offsets, b.offsets):
+        return None
+    slots = [slot for slot in (0, 1) if _are_one_matrix(a.operands[slot], b.operands[slot])]
+    return slots[0] if len(slots) == 1 else None
+
+
+def product_shape(mma: TensorView) -> Hashable:
+    """A key that is equal for products whose accumulators and operands have the same shapes and types."""
+    axes = tuple((axis.extent, axis.is_reduction) for axis in mma.logical)
+    return mma.dtype, axes, *((operand.dtype, operand.extents) for operand in mma.operands)

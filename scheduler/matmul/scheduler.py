@@ -1,0 +1,76 @@
+"""The matmul scheduler, as the planner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.scheduler.matmul.choice import Ranking
+from tilefuse.scheduler.matmul.config import Config
+from tilefuse.scheduler.matmul.epilogue import schedule_epilogue
+from tilefuse.scheduler.matmul.mainloop import schedule_mainloop
+from tilefuse.scheduler.matmul.naming import kernel_name
+from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.matmul.problem import row_length
+from tilefuse.scheduler.matmul.roles import Roles
+from tilefuse.scheduler.matmul.sum_of_parts import SumOfParts, schedule_sum
+from tilefuse.scheduler.matmul.tiling import tile_output
+from tilefuse.scheduler.passes.flatten_epilogue import flatten_epilogue
+from tilefuse.scheduler.passes.parallel_split_k import split_k_in_parallel
+from tilefuse.scheduler.passes.partial_reductions import split_partial_reductions
+from tilefuse.scheduler.passes.pipeline import checked
+from tilefuse.scheduler.plan import KernelPlan, Options
+from tilefuse.scheduler.protocol import Scheduler, SecondStage, SegmentKind, Stages
+from tilefuse.scheduler.rejections import Reason, Rejection
+from tilefuse.scheduler.sizes import SizeClass
+
+
+class MatmulScheduler(Scheduler[Config]):
+    kind = SegmentKind.Matmul
+
+    def __init__(self, segment: Fusion, options: Options) -> None:
+        super().__init__(checked("flatten_epilogue", flatten_epilogue(segment)), options)
+        self._ranking = Ranking(self.segment)
+
+    @classmethod
+    def held_row(cls, segment: Fusion) -> tuple[Expr, int] | None:
+        return row_length(segment)
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Config:
+        return self._ranking.scored(sizes, params)[0][0]
+
+    def candidates(self, sizes: SizeClass) -> Mapping[str, MatmulParams]:
+        return {
+            kernel_name(config): config.params for config in self._ranking.varied(sizes, self.options.params)
+        }
+
+    def microseconds(self, sizes: SizeClass) -> float:
+        return float(self._ranking.scored(sizes, self.options.params)[0][1])
+
+    def partial_copies(self, choice: Config) -> int:
+        return choice.split_k
+
+    def stages(self, choice: Config) -> Stages:
+        first, second = self.segment, None
+        if choice.problem.has_partials:
+            first, rest, late = split_partial_reductions(self.segment, choice)
+            checked("split_partial_reductions", first)
+            second = SecondStage(rest, late, Rejection(Reason.PartialResults))
+        elif choice.has_second_kernel:
+            first, rest = (
+                checked("split_k_in_parallel", each) for each in split_k_in_parallel(first, choice)
+            )
+            kernel = KernelPlan(rest, schedule_sum, SumOfParts(choice.split_k, choice.is_hopper))
+            reason = Rejection(Reason.ParallelSplitK, limit=choice.split_k)
+            second = SecondStage(kernel, tuple(range(len(rest.outputs))), reason)
+        return Stages(KernelPlan(first, schedule, choice, choice.params), second)
+
+
+def schedule(segment: Fusion, config: Config) -> None:
+    roles = Roles(segment)
+    segment.name = kernel_name(config)
+    segment.dependent_launch = config.is_hopper
+    tiles = tile_output(roles, config)
+    schedule_mainloop(roles, tiles, config)
+    schedule_epilogue(roles, tiles, config)

@@ -1,0 +1,70 @@
+"""Specializes a fusion on equal sizes, where that lets more work share a kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Equal, Var
+from tilefuse.fusion.index.sizes import is_product
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.rewrite import copy_fusion
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import beneath
+from tilefuse.scheduler.analysis.siblings import common_factor
+from tilefuse.scheduler.passes.sized import Sized
+from tilefuse.scheduler.plan import Options
+from tilefuse.scheduler.sizes import SizeClass
+
+
+def unify_equal_sizes(fusion: Fusion, options: Options) -> Fusion | Sized[tuple[tuple[Var, Var], ...]]:
+    rivals = list(dict.fromkeys(_rivals(fusion)))
+
+    def decide(sizes: SizeClass) -> tuple[tuple[Var, Var], ...]:
+        """Each size that equals a rival, with the one that stands for them all."""
+        leaders: dict[Var, Var] = {}
+
+        def leader(var: Var) -> Var:
+            return leader(leaders[var]) if var in leaders else var
+
+        for a, b in rivals:
+            if a in sizes and b in sizes and (a := leader(a)) != (b := leader(b)) and sizes.are_equal(a, b):
+                leaders[b] = a
+        return tuple((var, leader(var)) for var in leaders)
+
+    return (
+        Sized(decide, lambda equal: copy_fusion(fusion, dict(equal)) if equal else fusion)
+        if rivals
+        else fusion
+    )
+
+
+def _rivals(fusion: Fusion) -> Iterator[tuple[Var, Var]]:
+    """Pairs of sizes that keep work out of one kernel unless they are equal, as Q's and K's N do."""
+    families: dict[TensorView, list[TensorView]] = {}
+    for mma in fusion.mmas:
+        for operand in mma.operands:
+            source = beneath(operand, lambda tv: len(tv.operands) == 1 and not tv.reduction_axes)
+            families.setdefault(source, []).append(mma)
+    for first, second in (pair for family in families.values() for pair in itertools.combinations(family, 2)):
+        if len(first.axes) != len(second.axes) or first.extents == second.extents:
+            continue
+        if common_factor(first, second) is not None:
+            for a, b in zip(first.extents, second.extents, strict=True):
+                for own, other in itertools.product(_in_order(a.vars - b.vars), _in_order(b.vars - a.vars)):
+                    if algebra.substitute(b, {other: own}) == a:
+                        yield own, other
+    # Of `A * B == C * D`, as after two tensors are flattened, tracing keeps both sides.
+    resolve = fusion.sizes.resolve
+    for guard in fusion.sizes.guards if families else ():
+        if (
+            isinstance(guard, Equal)
+            and is_product(a := resolve(guard.a))
+            and is_product(b := resolve(guard.b))
+        ):
+            yield from itertools.product(_in_order(a.vars - b.vars), _in_order(b.vars - a.vars))
+
+
+def _in_order(variables: frozenset[Var]) -> list[Var]:
+    return sorted(variables, key=lambda var: var.key)

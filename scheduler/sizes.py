@@ -1,0 +1,88 @@
+"""The sizes that a plan is chosen for: exact ones, or a class of dynamic ones that share one plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Hashable, Mapping
+
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
+
+# Up to this size a class spans an octave. Above it there are two to the octave, since a poor fit of the
+# tiles then costs more time than a compile.
+ONE_CLASS_PER_OCTAVE = 1024
+STRIDE_CLASS_BITS = 4  # a stride decides only the width of an index, so its classes are wide
+
+
+class SizeClass(dict[Var, int]):
+    """The largest value of each variable. A plan for it is right for every member of the class.
+
+    A variable without an entry in `divisors` has exactly its value. One with an entry is any positive
+    multiple of that divisor, up to its value. `leaders` gives, for such variables, the first that is known to
+    be equal.
+    """
+
+    def __init__(
+        self,
+        largest: Mapping[Var, int],
+        divisors: Mapping[Var, int] | None = None,
+        leaders: Mapping[Var, Var] | None = None,
+    ) -> None:
+        super().__init__(largest)
+        self._divisors, self._leaders = divisors or {}, leaders or {}
+
+    @staticmethod
+    def around(
+        values: Mapping[Var, int], extents: Container[Var], derived: Mapping[Var, Expr], unit: int
+    ) -> SizeClass:
+        """The class of these values. `extents` are the sizes, and all others are strides.
+
+        Members agree on which values are multiples of `unit`, and on which sizes are equal. A `derived` size
+        has only the divisor that follows from its definition, so that it adds no classes of its own.
+        """
+        divisors = {var: unit if n % unit == 0 else 1 for var, n in values.items()}
+        for var, definition in derived.items():
+            refined = {other: other.refined(divisor=divisors[other]) for other in definition.vars}
+            divisors[var] = math.gcd(unit, algebra.substitute(definition, refined).divisor)
+        firsts: dict[int, Var] = {}
+        return SizeClass(
+            {var: (_size_bound if var in extents else _stride_bound)(n) for var, n in values.items()},
+            divisors,
+            {var: firsts.setdefault(n, var) for var, n in values.items() if var in extents},
+        )
+
+    def divisor(self, var: Var) -> int:
+        """A number that divides the variable in every member."""
+        return math.lcm(var.divisor, self._divisors.get(var.origin, self[var.origin]))
+
+    def is_exact(self, e: Expr) -> bool:
+        return not any(var.origin in self._divisors for var in e.vars)
+
+    def are_equal(self, a: Var, b: Var) -> bool:
+        if self.is_exact(a) and self.is_exact(b):
+            return self[a] == self[b]
+        return self._leaders.get(a, a) == self._leaders.get(b, b)
+
+    def renamed(self, sources: Mapping[Var, Var]) -> SizeClass:
+        """The class of other variables, each of which stands for its source here."""
+        return SizeClass(
+            {var: self[source] for var, source in sources.items()},
+            {var: self._divisors[source] for var, source in sources.items() if source in self._divisors},
+            {var: self._leaders[source] for var, source in sources.items() if source in self._leaders},
+        )
+
+    @property
+    def key(self) -> Hashable:
+        """Equal, in any process, for equal classes whose variables come in the same order."""
+        firsts: dict[Var, int] = {}
+        leaders = [firsts.setdefault(leader, len(firsts)) for leader in self._leaders.values()]
+        return tuple(self.values()), tuple(map(self._divisors.get, self)), tuple(leaders)
+
+
+def _size_bound(size: int) -> int:
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if ONE_CLASS_PER_OCTAVE < size <= power * 3 // 4 else power
+
+
+def _stride_bound(stride: int) -> int:
+    return 1 << -(-(stride - 1).bit_length() // STRIDE_CLASS_BITS) * STRIDE_CLASS_BITS
