@@ -35,6 +35,7 @@ from tilefuse.runtime.packing import Packed
 from tilefuse.runtime.views import View
 from tilefuse.scalar_limits import checking
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
+from tilefuse.scheduler.passes.rounding import round_shared_values
 from tilefuse.scheduler.plan import Tunable
 from tilefuse.specialization import Layout
 from tilefuse.trace_cache import MAX_PREPARED_CALLS, MAX_TRACES, PreparedCalls, Traces, remember
@@ -188,7 +189,7 @@ class Dispatcher:
     def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self._lock:
             bound = self._bind(args, kwargs, None)
-            fusion = bound.trace.variant().fusion
+            fusion = round_shared_values(bound.trace.variant().fusion)
         _require_data(bound)
         _, slots = arguments.read(args, kwargs)
         inputs = [

@@ -20,6 +20,7 @@ from tilefuse.scheduler.passes.gathers import gather_to_masked_sum
 from tilefuse.scheduler.passes.grouped import form_grouped_mma
 from tilefuse.scheduler.passes.int4 import legalize_int4
 from tilefuse.scheduler.passes.planar_complex import complex_to_real
+from tilefuse.scheduler.passes.rounding import round_shared_values
 from tilefuse.scheduler.passes.simplify import simplify
 from tilefuse.scheduler.passes.sized import Sized
 from tilefuse.scheduler.passes.slices import push_slices_into_mma
@@ -30,6 +31,7 @@ Pass: TypeAlias = Callable[[Fusion, Options], "Fusion | Sized[Any]"]
 
 # These leave only what a kernel can load, compute and store. A schedule by hand sees their result.
 LEGALIZATION: tuple[Pass, ...] = (
+    round_shared_values,  # a narrow float that one reader sees rounded is rounded for all
     legalize_int4,  # 4-bit integers -> bytes
     sink_conjugates,  # conj moves past views, to the ops that use it
     fold_block_scales,  # scales of 8-bit floats move into the MmaOp

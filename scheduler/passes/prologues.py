@@ -7,7 +7,7 @@ get a `Staged` view, for the kernel to bring through shared memory. Smaller ones
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
@@ -45,7 +45,11 @@ def prologue_sources(factor: TensorView, is_given: Callable[[TensorView], bool])
 
 
 def sink_into_prologue(
-    factor: TensorView, layouts: Mapping[TensorView, Strided], side: list[int], k: int
+    factor: TensorView,
+    layouts: Mapping[TensorView, Strided],
+    side: list[int],
+    k: int,
+    rounded: Container[TensorView],
 ) -> TensorView | None:
     """The factor as a prologue, in a fusion of its own whose inputs are the tensors with these layouts.
 
@@ -54,6 +58,9 @@ def sink_into_prologue(
     new = Rewriter(factor.fusion)
     for tv, memory in layouts.items():
         new.add_input(tv, memory if tv.operands else None)
+    for tv in backward_slice([factor], layouts.__contains__):
+        if tv in rounded and tv not in layouts:
+            new.known[tv] = new.apply("cast", new.copy(tv))
     prologue = _Prologue(new, side, k)
     result = prologue.marked(prologue.pushed(new[factor]))
     is_possible = prologue.has_staged and not prologue.has_padded_words and result.extents == factor.extents

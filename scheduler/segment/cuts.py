@@ -45,7 +45,7 @@ class Cuts:
         self.factors: dict[TensorView, dict[int, Operand]] = {}  # of the products on tensor cores, by place
         self.probes: list[tuple[Operand, bool]] = []  # the cuts hold for sizes at which these answers do
         self.unsplit: list[TensorView] = []  # long reductions that no epilogue took
-        self.rounded: set[TensorView] = set()
+        self.rounded: set[TensorView] = set()  # stored narrow, so every kernel that computes one rounds it
         self._chains: dict[tuple[TensorView, int], int] = {}
 
     def cut(self, operand: TensorView, why: Rejection) -> int:

@@ -16,6 +16,7 @@ from tilefuse.scheduler.analysis.aliasing import can_overwrite
 from tilefuse.scheduler.analysis.layouts import allocated_bytes
 from tilefuse.scheduler.memory_bound.pointwise import Elementwise
 from tilefuse.scheduler.passes.pipeline import checked
+from tilefuse.scheduler.passes.rounding import with_casts
 from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
 from tilefuse.scheduler.protocol import SegmentKind
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
@@ -100,11 +101,11 @@ class _Extraction:
                 if tv not in new.known:
                     new.known[tv] = self._copy(tv)
             self._write(store)
+        rounded = {new.known[tv] for tv in computed if tv in cuts.rounded}
+        fusion = with_casts(new.fusion, {tv for tv in rounded if any(x.memory is None for x in tv.consumers)})
         if isinstance(group, MatmulGroup):  # another kernel checks each assertion
-            return _Draft(
-                rewrite(new.fusion, lambda new, tv: new[tv.operands[0]], is_assertion), group, sources
-            )
-        return _Draft(new.fusion, group, sources)
+            fusion = rewrite(fusion, lambda new, tv: new[tv.operands[0]], is_assertion)
+        return _Draft(fusion, group, sources)
 
     def _copy(self, tv: TensorView) -> TensorView:
         new, group = self._new, self._group
@@ -112,16 +113,15 @@ class _Extraction:
             assert isinstance(group, MatmulGroup)
             factors = [self._factor(self._cuts.factors[tv][slot]) for slot in (0, 1)]
             return new.copy(tv, [*factors, *(new[x] for x in group.products[0].operands[2:])])
-        if tv in self._cuts.rounded:
-            return new.apply("cast", new.copy(tv))
         return new.copy(tv)
 
     def _factor(self, operand: Operand) -> TensorView:
         if operand not in self._factors:
-            inner = Rewriter(operand.value.fusion, into=self._new.fusion)
-            for tv, source in zip(operand.value.fusion.inputs, operand.sources, strict=True):
+            value = operand.rounding(self._cuts.rounded)
+            inner = Rewriter(value.fusion, into=self._new.fusion)
+            for tv, source in zip(value.fusion.inputs, operand.sources, strict=True):
                 inner.known[tv] = self._copies[source] if isinstance(source, Store) else self._new[source]
-            self._factors[operand] = inner[operand.value]
+            self._factors[operand] = inner[value]
         return self._factors[operand]
 
     def _write(self, store: Store) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from tilefuse.fusion.ir.memory import global_view
@@ -11,7 +11,7 @@ from tilefuse.fusion.ir.nodes import is_grouped
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
-from tilefuse.scheduler.analysis.contraction import matrix_axes
+from tilefuse.scheduler.analysis.contraction import matrix_axes, own_axes
 from tilefuse.scheduler.analysis.specialize import Alignments, Divisors, refinements
 from tilefuse.scheduler.matmul.operands import (
     contiguous_axis,
@@ -19,7 +19,8 @@ from tilefuse.scheduler.matmul.operands import (
     operand_obstacle,
     required_axis,
 )
-from tilefuse.scheduler.matmul.roles import has_prologue, staged
+from tilefuse.scheduler.matmul.roles import staged
+from tilefuse.scheduler.passes.prologues import sink_into_prologue
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.groups import Store
 from tilefuse.scheduler.sizes import SizeClass
@@ -64,9 +65,9 @@ class Operand:
         new.add_input(source, memory)
         return Operand(mma, slot, new[mma.operands[slot]], [source], depth)
 
-    @property
-    def is_computed(self) -> bool:
-        return has_prologue(self.value)
+    def rounding(self, rounded: Container[TensorView]) -> TensorView:
+        """The value, with a cast after each of these tensors of the whole fusion that a prologue computes."""
+        return self.value
 
     @cached_property
     def layout(self) -> tuple[int | None, Hashable]:
@@ -105,3 +106,28 @@ class Operand:
         if view is not None and any(view.strides[d] == 0 for d in axes):
             return Rejection(Reason.Expanded)
         return None
+
+
+class Prologue(Operand):
+    """A factor that the kernel computes from tensors with these `layouts`."""
+
+    _rewrite: Callable[[Container[TensorView]], TensorView | None]
+
+    @staticmethod
+    def of(mma: TensorView, slot: int, layouts: Mapping[TensorView, Strided], k: int) -> Prologue | None:
+        rewrite = partial(sink_into_prologue, mma.operands[slot], layouts, own_axes(mma, slot), k)
+        if (value := rewrite(())) is None:
+            return None
+        prologue = Prologue(mma, slot, value, list(layouts))
+        prologue._rewrite = rewrite
+        return prologue
+
+    def rounding(self, rounded: Container[TensorView]) -> TensorView:
+        steps = backward_slice([self._mma.operands[self._slot]], set(self.sources).__contains__)
+        value = (
+            self._rewrite(rounded)
+            if any(tv in rounded for tv in set(steps) - set(self.sources))
+            else self.value
+        )
+        assert value is not None
+        return value

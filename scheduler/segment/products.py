@@ -19,11 +19,11 @@ from tilefuse.scheduler.analysis.contraction import MAX_SIBLINGS, matrix_axes, o
 from tilefuse.scheduler.analysis.layouts import dense_layout, padded_layout
 from tilefuse.scheduler.analysis.siblings import common_factor, product_shape
 from tilefuse.scheduler.matmul.operands import contiguous_axis
-from tilefuse.scheduler.passes.prologues import prologue_sources, sink_into_prologue
+from tilefuse.scheduler.passes.prologues import prologue_sources
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup, Store
-from tilefuse.scheduler.segment.operands import Operand, loading_axis
+from tilefuse.scheduler.segment.operands import Operand, Prologue, loading_axis
 from tilefuse.scheduler.sizes import SizeClass
 
 
@@ -52,13 +52,13 @@ class Products:
                 return group
         for slot in sorted({0, 1} - factors.keys(), key=lambda slot: _narrowest(mma.operands[slot])):
             known = factors.get(1 - slot)
-            computed = None if known and known.is_computed else self._computed(mma, slot)
+            computed = None if isinstance(known, Prologue) else self._computed(mma, slot)
             factors[slot] = computed or self._loaded(mma, slot, _tiled_depth(mma, known) if known else None)
         sides = tiled_sides(mma, [factors[slot].layout[0] for slot in (0, 1)])
         group = MatmulGroup(len(cuts.groups), mma, sides, self._refused, self._long)
         group.notes, group.prologue = (
             notes,
-            next((slot for slot in factors if factors[slot].is_computed), None),
+            next((slot for slot in factors if isinstance(factors[slot], Prologue)), None),
         )
         cuts.groups.append(group)
         alike.append(group)
@@ -70,7 +70,7 @@ class Products:
         theirs, own = cuts.factors[group.products[0]], cuts.factors[mma]
         stores = (each if isinstance(each, Store) else cuts.stored.get(each) for each in own[other].sources)
         is_ready = all(store.group.number < group.number for store in stores if store)
-        if (group.prologue == other) != any(factor.is_computed for factor in own.values()):
+        if (group.prologue == other) != any(isinstance(factor, Prologue) for factor in own.values()):
             return False
         if (group.stores and not is_ready) or theirs[other].layout != own[other].layout:
             return False
@@ -102,8 +102,7 @@ class Products:
         if sources is None or len(depth := set(matrix_axes(mma, slot)) - set(own_axes(mma, slot))) != 1:
             return None
         layouts = {tv: cuts.fixed_layout(tv) or cuts.natural_layout(tv) for tv in sources}
-        result = sink_into_prologue(factor, layouts, own_axes(mma, slot), depth.pop())
-        if result is None or self._obstacle(operand := Operand(mma, slot, result, sources)):
+        if (operand := Prologue.of(mma, slot, layouts, depth.pop())) is None or self._obstacle(operand):
             return None
         for tv in sources:
             if tv.operands:

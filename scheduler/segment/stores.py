@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.extremes import contenders, is_extreme, is_narrow
 from tilefuse.fusion.ir.nodes import Gather, Pointwise, Reshape, Slice, View, is_assertion
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice
 from tilefuse.scheduler.analysis.access import is_transparent, long_axes, source_of
+from tilefuse.scheduler.passes.rounding import to_round_at_cuts
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
@@ -24,7 +24,7 @@ def place_stores(cuts: Cuts) -> None:
         if isinstance(group, MatmulGroup):
             _store_narrow_values(cuts, group)
     _drop_cheap_stores(cuts)
-    _round_stored_terms(cuts)
+    cuts.rounded = to_round_at_cuts(cuts.tensors, cuts.stored)
     _check_assertions_apart(cuts)
     for store in cuts.stored.values():
         store.memory = store.memory or cuts.natural_layout(store.value)
@@ -114,17 +114,6 @@ def _drop_cheap_stores(cuts: Cuts) -> None:
         if is_ready and is_plain and len(large) <= 1 and len(steps) - len(leaves) < MAX_RECOMPUTED:
             del stored[value]
             store.group.stores.remove(store)
-
-
-def _round_stored_terms(cuts: Cuts) -> None:
-    read = {tv: store.group for tv, store in cuts.stored.items() if store.reason and is_narrow(tv)}
-    terms = [tv for tv, group in read.items() if isinstance(group, MatmulGroup) and group.reductions]
-    for extreme in filter(is_extreme, cuts.group_of):
-        group = cuts.group_of[extreme]
-        terms += [
-            tv for tv in cuts.needed(group, extreme.operands) if tv in read and not cuts.is_loaded(tv, group)
-        ]
-    cuts.rounded = {tv for tv in (*terms, *contenders(read)) if not tv.reduction_axes}
 
 
 def _check_assertions_apart(cuts: Cuts) -> None:

@@ -14,6 +14,18 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(BF16)
 
 
+def place(device):
+    return "cpu" if device == "sim" else device
+
+
+def compiled(function, front_end, device):
+    if front_end == "jit":
+        return tilefuse.jit(function, device=device)
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    return torch.compile(function, backend="tilefuse", options={"device": device})
+
+
 @pytest.mark.parametrize(
     "distance",
     [
@@ -28,6 +40,57 @@ def test_an_extreme_that_crosses_a_cut_is_one_of_the_elements(distance, seed, de
     program = tilefuse.jit(lambda x: distance(x * 1.7), device=device).compile(x)
     assert len(program.kernels) > 1
     assert program(x).min() == 0
+
+
+@pytest.mark.parametrize(
+    "value",
+    [lambda x, w: x * w, lambda x, w: x * w + w, lambda x, w: (x * w).float() * 2, lambda x, w: (x / w).T],
+)
+@pytest.mark.parametrize("front_end", ["jit", "backend"])
+def test_a_comparison_sees_what_eager_mode_computes(value, front_end, device):
+    torch = pytest.importorskip("torch")
+    x, w = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0)).to(
+        place(device), torch.bfloat16
+    )
+    compare = compiled(lambda x, w, y: value(x, w) == y, front_end, device)
+    assert compare(x, w, value(x, w)).all()
+
+
+@pytest.mark.parametrize("front_end", ["jit", "backend"])
+def test_a_compensated_update_adds_up(front_end, device):
+    torch = pytest.importorskip("torch")
+
+    def update(p, c, u):
+        c = c + u
+        new = p + c
+        return new, c + (p - new)
+
+    p, c, u = (torch.full([8], n, dtype=torch.bfloat16, device=place(device)) for n in (4.0, 0.0, 0.001))
+    step = compiled(update, front_end, device)
+    for _ in range(100):
+        p, c = step(p, c, u)
+    assert p.tolist() == [4.09375] * 8
+
+
+@pytest.mark.parametrize("fuse", ["always", "never"])
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda y, w: y,
+        lambda y, w: y.T.T,
+        lambda y, w: ops.cast(y, y.dtype),
+        lambda y, w: y @ w,
+        lambda y, w: y.float() + y.float().sum() * 0,
+    ],
+)
+def test_every_reader_of_a_tensor_sees_one_value(reader, fuse, device):
+    def function(x, w):
+        y = x @ w * 1.7
+        return reader(y, w), y.float() * 1
+
+    x, w = normal(64, 64), np.eye(64, dtype=BF16)
+    first, second = tilefuse.jit(function, device=device, fuse=fuse)(x, w)
+    np.testing.assert_array_equal(first.astype(np.float32), second)
 
 
 def test_elements_that_cross_a_cut_include_their_extreme(device):

@@ -17,7 +17,6 @@ from tilefuse.fusion.autodiff.saving import saved_tensors
 from tilefuse.fusion.autodiff.slicing import slice_logits
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import InputError
-from tilefuse.fusion.extremes import contenders
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.nodes import Constant, is_assertion, rebuild
@@ -31,6 +30,7 @@ from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View
+from tilefuse.scheduler.passes.rounding import to_round
 from tilefuse.specialization import Specialization
 from tilefuse.trace_cache import Traces
 from tilefuse.tracing import Call, Source, Trace
@@ -211,7 +211,12 @@ class Joint(Trace):
         if found and options.schedule is None:  # a schedule by hand is for the fusion as it was written
             sliced = slice_logits(fusion, tape, results, found)
             saved = saved_tensors(fusion, results, found.values())
-        self.is_sliced, self.rounded = bool(sliced), set(contenders(saved)).union(*sliced)
+        # Rounding is decided for both passes at once, so that they agree on each value that both compute.
+        written = {*results, *saved, *found.values()}
+        self.is_sliced, self.rounded = (
+            bool(sliced),
+            to_round(backward_slice([*results, *saved, *found.values()]), written).union(*sliced),
+        )
         self.gradients = {n: found[tv] for n, tv in enumerate(self.inputs) if tv in found}
         outputs = [*results, *(tv for tv in saved if tv not in set(results))]
         used = set(backward_slice(found.values(), lambda tv: tv in set(saved)))
@@ -224,7 +229,7 @@ class Joint(Trace):
         self.leading = sorted(range(len(self.inputs)), key=lambda n: n not in wanted[:1])
         views = {tv: a.view for tv, a in zip(self.inputs, inputs, strict=True) if a.view}
         leaves, orders = [self.inputs[n] for n in self.leading], ResultOrders(outputs)(views)
-        self.forward = Pass(fusion.name, leaves, outputs, orders, options, self.rounded | set(saved))
+        self.forward = Pass(fusion.name, leaves, outputs, orders, options, self.rounded)
         self.pack = self.packer()
         specs = iter([_without_data(argument) for argument in inputs])
         example = call.with_inputs(lambda *_: next(specs))

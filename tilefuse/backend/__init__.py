@@ -19,7 +19,6 @@ from tilefuse.backend.region import without_collections
 from tilefuse.backend.report import GraphReport, Report
 from tilefuse.backend.saving import separate
 from tilefuse.backend.sizes import detach_sizes
-from tilefuse.backend.ties import keep_ties
 from tilefuse.fusion.errors import InputError
 from tilefuse.options import NAMES, Options
 
@@ -85,7 +84,6 @@ def _lower(
     report.graphs.append(GraphReport(kind))
     clean(module)
     if kind == "inference":
-        keep_ties(module, is_training=False)
         assign_in_place(module)
     detach_sizes(module, support.device_type(options))
     outer = partitioned(module, options, report.graphs[-1])

@@ -11,6 +11,7 @@ from typing import Any
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ops import build
 
 _NARROW = (DataType.Half, DataType.BFloat16)
 _LINEAR_BELOW = 2.0**-6  # there tanh(x) is x to 13 bits, while the difference from 1 loses digits
@@ -23,9 +24,8 @@ _LOG_ODDS = (1.5947937, 0.073969509, -0.00058360646, -2.2373367e-05, 8.0013317e-
 def tanh(x: TensorView) -> TensorView:
     if x.dtype not in _NARROW:
         return ops.tanh(x)
-    # Declared as float32, so that no cut between kernels rounds the sigmoid.
-    far = ops.sigmoid(ops.cast(x, DataType.Float) * 2) * 2 - 1
-    return ops.where(ops.abs(x) < _LINEAR_BELOW, x, far)
+    wide = build.convert(x, DataType.Float)  # so that neither a cut nor the comparison rounds anything
+    return ops.where(ops.abs(wide) < _LINEAR_BELOW, wide, ops.sigmoid(wide * 2) * 2 - 1)
 
 
 def gelu(x: TensorView, approximate: str = "none") -> TensorView:

@@ -29,7 +29,7 @@ _SHORTEST_PADDED_ROW = 512  # elements, so that padding adds an eighth at most
 def separate(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, device_type: str, **more: Any) -> Any:
     """The backward graph recomputes what is cheaper to fuse than to save."""
     clean(joint)
-    keep_ties(joint, is_training=True)
+    keep_ties(joint)
     _narrow_pool_indices(joint, device_type)
     cut = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     forward, backward = cut()

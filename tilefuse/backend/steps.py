@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from tilefuse.backend import lowerings
-from tilefuse.backend.values import DTYPES, ROUNDED, value_of
+from tilefuse.backend.values import DTYPES, value_of
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import Location, replaying
@@ -34,7 +34,6 @@ class Earlier:
 @dataclass(frozen=True)
 class Step:
     text: str  # to compare steps by: 1, 1.0 and True are equal numbers, but they promote differently
-    is_rounded: bool
     location: Location | None
     operator: str  # that the model called, which may have been taken apart into this one and others
     lowering: lowerings.Lowering = field(compare=False)
@@ -55,9 +54,8 @@ class Step:
         if lowerings.find(node, lowerings.FACTORIES):
             keywords["dtype"] = dtypes
         arguments = map_leaves(detach, (node.args, keywords))
-        is_rounded = ROUNDED in node.meta and lowerings.find(node, lowerings.COMPUTATIONS) is not None
         text = f"{node.target}{arguments} -> {dtypes}"
-        return Step(text, is_rounded, _location(node), _operator(node), lowering, arguments, dtypes)
+        return Step(text, _location(node), _operator(node), lowering, arguments, dtypes)
 
     def __call__(self, values: Sequence[Any]) -> Any:
         with replaying(self.location, self.operator):
@@ -72,8 +70,8 @@ class Step:
             # Integers became float32 here, and PyTorch's default dtype is float64.
             result = self.lowering(*(_typed(arg, DataType.Double) for arg in args), **kwargs)
         if isinstance(result, tuple):
-            return tuple(_typed(*pair, self.is_rounded) for pair in zip(result, self.dtypes, strict=True))
-        return _typed(result, self.dtypes, self.is_rounded)
+            return tuple(_typed(*pair) for pair in zip(result, self.dtypes, strict=True))
+        return _typed(result, self.dtypes)
 
 
 def _operator(node: Node) -> str:
@@ -88,7 +86,7 @@ def _location(node: Node) -> Location | None:
     return next(reversed(own or frames), None)
 
 
-def _typed(result: Any, dtype: Any, is_rounded: bool = False) -> Any:
+def _typed(result: Any, dtype: Any) -> Any:
     """The traced graph has the last word on types."""
-    is_cast = isinstance(result, TensorView) and dtype is not None and (is_rounded or dtype != result.dtype)
+    is_cast = isinstance(result, TensorView) and dtype is not None and dtype != result.dtype
     return ops.cast(result, dtype) if is_cast else result

@@ -16,7 +16,6 @@ DTYPES = {
     if dtype.kind is not Kind.Complex and dtype.bits >= 8
 }
 PADDED = "tilefuse_padded"  # the key, in a node's notes, that allows gaps between its rows
-ROUNDED = "tilefuse_rounded"  # the key that has its value rounded, wherever the cuts are
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

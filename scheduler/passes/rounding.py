@@ -1,0 +1,144 @@
+"""Rounding consistency: a tensor has one value for all of its readers.
+
+A narrow float is computed in float32, and stays unrounded for as long as nothing needs its declared type.
+Once one reader sees it rounded, all must. This module alone decides where that puts a cast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tilefuse.fusion.casts import round_to
+from tilefuse.fusion.dtypes import DataType, Kind
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Constant, Gather, MmaOp, Pointwise, Reduction, is_assertion
+from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
+from tilefuse.fusion.ir.scalars import COMPARISONS
+from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
+from tilefuse.scheduler.analysis.access import source_of
+from tilefuse.scheduler.plan import Options
+
+_EXTREMES = ("maximum", "minimum")
+_KEEP_ORDER = ("neg", "abs", "convert", "cast", *_EXTREMES)  # rounding before or after these gives the same
+_SELECT = (*_KEEP_ORDER, "where")  # the result is one of the operands, but for its sign
+
+
+def round_shared_values(fusion: Fusion, options: Options | None = None) -> Fusion:
+    """Inserts the casts that do not depend on where the fusion is cut."""
+    return with_casts(fusion, to_round(backward_slice(fusion.outputs), fusion.outputs))
+
+
+def with_casts(fusion: Fusion, rounded: Container[TensorView]) -> Fusion:
+    def rule(new: Rewriter, tv: TensorView) -> TensorView:
+        return new.apply("cast", new.copy(tv)) if tv in rounded else new[tv.operands[0]]
+
+    return rewrite(fusion, rule, lambda tv: tv in rounded or (_recasts(tv) and tv.operands[0] in rounded))
+
+
+def to_round(tensors: Sequence[TensorView], written: Collection[TensorView]) -> set[TensorView]:
+    """The tensors that need a cast, if the `written` ones go to memory. `tensors` come operands first."""
+    if not any(map(is_narrow, tensors)):
+        return set()
+    live = set(tensors)
+    wanted = {*_seen_rounded(tensors, written, live), *_compared(tensors), *_contenders(tensors, live)}
+    return _inexact(tensors, wanted)
+
+
+def to_round_at_cuts(tensors: Sequence[TensorView], stored: Iterable[TensorView]) -> set[TensorView]:
+    """The stored values that the kernel which computes them must round too."""
+    wanted = {source for tv in stored if is_narrow(source := beneath(tv, is_view))}
+    return _inexact(tensors, wanted) if wanted else set()
+
+
+def is_narrow(tv: TensorView) -> bool:
+    return tv.dtype is not tv.dtype.compute and tv.dtype.kind is Kind.Float
+
+
+def _function(tv: TensorView) -> str:
+    return tv.definition.function if isinstance(tv.definition, Pointwise | Reduction) else ""
+
+
+def _recasts(tv: TensorView) -> bool:
+    return _function(tv) == "cast" and tv.operands[0].dtype is tv.dtype
+
+
+def _seen_rounded(
+    tensors: Sequence[TensorView], written: Collection[TensorView], live: Container[TensorView]
+) -> Iterator[TensorView]:
+    """The tensors that memory, a product or a cast rounds, and that have another kind of reader too."""
+
+    def rounds(reader: TensorView) -> bool:
+        return isinstance(reader.definition, MmaOp) or _recasts(reader)
+
+    for tv in tensors:
+        if is_narrow(tv) and not is_view(tv):
+            after = [reader for reader in forward_slice([tv], lambda x: not is_view(x)) if reader in live]
+            is_written = tv in written or any(is_view(view) and view in written for view in after)
+            readers = [rounds(reader) for reader in after if not is_view(reader)]
+            if (is_written or any(readers)) and not all(readers):
+                yield tv
+
+
+def _compared(tensors: Sequence[TensorView]) -> list[TensorView]:
+    """All that leads to a comparison, back to the last product, so that it decides as eager PyTorch does.
+
+    A test of a sign, or for NaN, gives the same either way. So does the inside of a composite op, whose
+    float32 values eager PyTorch does not round either.
+    """
+
+    def is_product(tv: TensorView) -> bool:
+        return isinstance(tv.definition, MmaOp)
+
+    def leaves_float32(tv: TensorView) -> bool:
+        return is_narrow(tv) or is_product(tv) or (bool(tv.operands) and is_narrow(tv.operands[0]))
+
+    sides = [
+        side for tv in tensors if _function(tv) in COMPARISONS and not _tests_sign(tv) for side in tv.operands
+    ]
+    widened = (tv for tv in backward_slice(sides, leaves_float32) if _function(tv) == "cast")
+    return backward_slice([*filter(is_narrow, map(source_of, sides)), *widened], is_product)
+
+
+def _tests_sign(comparison: TensorView) -> bool:
+    a, b = (beneath(side, is_view) for side in comparison.operands)
+    return a is b or any(isinstance(op := side.definition, Constant) and op.value == 0 for side in (a, b))
+
+
+def _contenders(tensors: Sequence[TensorView], live: Container[TensorView]) -> Iterator[TensorView]:
+    """The tensors that are read beside their maximum or minimum, which a cut or an output may round.
+
+    Programs rely on `x - amax(x)` never being positive.
+    """
+    terms = [tv.operands[0] for tv in tensors if tv.reduction_axes and _function(tv) in _EXTREMES]
+    for tv in backward_slice(terms, lambda tv: not is_view(tv) and _function(tv) not in _KEEP_ORDER):
+        if is_narrow(tv) and sum(reader in live for reader in tv.consumers) > 1:
+            yield beneath(tv, is_view)
+
+
+def _inexact(tensors: Sequence[TensorView], wanted: Container[TensorView]) -> set[TensorView]:
+    """Those of the wanted tensors whose values their own dtype does not hold already."""
+    found, held = set(), dict[TensorView, DataType]()  # a dtype that holds each of a tensor's values
+
+    def fits(tv: TensorView, dtype: DataType) -> bool:
+        if isinstance(op := tv.definition, Constant):
+            return bool(np.array_equal(round_to(np.asarray(op.value), dtype), op.value, equal_nan=True))
+        return held[tv] is dtype or (held[tv].bits <= 8 and dtype.bits > 8) or held[tv] is DataType.Bool
+
+    for tv in tensors:
+        held[tv], function = tv.dtype.compute, _function(tv)
+        sources = tv.operands[:1] if is_assertion(tv) or isinstance(tv.definition, Gather) else tv.operands
+        selects = is_view(tv) or is_assertion(tv) or isinstance(tv.definition, Gather) or function in _SELECT
+        if tv.definition is None or (function == "cast" and is_narrow(tv)):
+            held[tv] = tv.dtype
+        elif not is_narrow(tv):
+            if len(sources) == 1 and selects and tv.dtype.kind is Kind.Float:
+                held[tv] = min(held[sources[0]], held[tv], key=lambda dtype: dtype.bits)
+        elif all(fits(x, tv.dtype) for x in (sources if selects else [tv])):
+            held[tv] = tv.dtype
+        elif tv in wanted and not is_view(tv):
+            held[tv] = tv.dtype
+            found.add(tv)
+    return found
