@@ -213,8 +213,8 @@ def test_saved_logits_agree_with_their_saved_maximum(device, randn):
     close(got, wanted, atol=0.05, rtol=0.02)
 
 
-def asserting(x, index):
-    torch._assert_async((index < 4).all(), "too large")
+def asserting(x, index, *message):
+    torch._assert_async((index < 4).all(), *message)
     return x * 2
 
 
@@ -226,7 +226,10 @@ def asserting(x, index):
         ("index", lambda x, i: x[:, i]),
         ("scatter", lambda x, i: x.scatter(1, i[:, None], 1.0)),
         ("index_put", lambda x, i: x.index_put((i,), x, accumulate=True)),
+        ("_assert_async", lambda x, i: asserting(x, i, "too large")),
         ("_assert_async", asserting),
+        ("binary_cross_entropy", lambda x, i: F.binary_cross_entropy(i / 3.5, x[0].sigmoid())),
+        ("binary_cross_entropy", lambda x, i: F.binary_cross_entropy(x[0].sigmoid(), i / 3)),
     ],
 )
 def test_an_index_out_of_range_fails_with_the_op_and_the_line(name, function):

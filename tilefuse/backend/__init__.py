@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from tilefuse.backend import decompositions, interpolation, support
-from tilefuse.backend.cleanup import assign_in_place, clean
+from tilefuse.backend.cleanup import assign_in_place, clean, keep_assertions
 from tilefuse.backend.cuda_graphs import Recorder
 from tilefuse.backend.partition import partitioned
 from tilefuse.backend.region import without_collections
@@ -68,6 +68,7 @@ def compile_graph(
         keep_inference_input_mutations=recorder is None,  # a CUDA graph would write to its copy of an input
     )
     interpolation.keep_whole(module)
+    keep_assertions(module)
     with without_collections():
         return compiler(module, example_inputs)
 

@@ -13,10 +13,22 @@ from tilefuse.backend.values import is_reshape, is_row_major, value_of
 
 aten = torch.ops.aten
 
+_ASSERTIONS = (torch._assert_async, aten._assert_async, aten._assert_async.default)
 _IN_PLACE = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
 }
+
+
+def keep_assertions(module: GraphModule) -> None:
+    """Gives each assertion of Dynamo's graph a message, since AOTAutograd drops one that has none."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                if node.target in _ASSERTIONS and len(operands := [*node.args, *node.kwargs.values()]) == 1:
+                    node.target, node.kwargs = aten._assert_async.msg, {}
+                    node.args = (*operands, "its tensor is zero")
+                    part.recompile()
 
 
 def clean(module: GraphModule) -> None:

@@ -74,6 +74,13 @@ def _addr(plain: Callable[..., Any], x: Any, a: Any, b: Any, **factors: Any) -> 
     return plain(x.expand(a.shape[0], b.shape[0]), a, b, **factors)
 
 
+def _binary_cross_entropy(plain: Callable[..., Any], x: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Eager mode fails on a probability outside [0, 1], and PyTorch's own form drops that check."""
+    is_valid = ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all()
+    aten._assert_async.msg(is_valid, "every probability and every target must be from 0 to 1")
+    return plain(x, target, *args, **kwargs)
+
+
 def _widened(x: Any) -> Any:
     return x.float() if x.is_floating_point() and x.itemsize == 2 else x
 
@@ -96,6 +103,8 @@ def table() -> dict[Any, Callable[..., Any]]:
     for loss in (aten.huber_loss.default, aten.soft_margin_loss.default):
         plain[loss] = partial(_in_the_type_of_the_input, plain[loss])
     plain[aten.addr.default] = partial(_addr, plain[aten.addr.default])
+    loss = aten.binary_cross_entropy.default
+    plain[loss] = partial(_binary_cross_entropy, plain[loss])
     for compare in COMPARISONS:
         plain[compare.Scalar] = partial(_comparison, compare.Scalar)
     return plain | {

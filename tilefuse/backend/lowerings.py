@@ -15,7 +15,7 @@ from tilefuse.backend import indexing, narrow_functions, windows
 from tilefuse.fusion import ops
 from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.errors import DefinitionError, replayed_operator
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.checks import device_assert
 from tilefuse.fusion.ops.pointwise import promoted
@@ -236,7 +236,7 @@ COMPUTATIONS: dict[Any, Lowering] = {
         bitwise_left_shift bitwise_right_shift flip stack index_select scatter_add index_add addmm baddbmm
     """),
     **{op: _within_range(f) for op, f in _by_name("eq ne lt le gt ge clamp hardtanh").items()},
-    aten._assert_async: lambda x, message="its tensor is zero": device_assert(x, f"_assert_async: {message}"),
+    aten._assert_async.msg: lambda x, message: device_assert(x, f"{replayed_operator()}: {message}"),
     aten.true_divide: ops.div,
     aten.__lshift__: ops.bitwise_left_shift,
     aten.__rshift__: ops.bitwise_right_shift,
