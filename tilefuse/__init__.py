@@ -4,6 +4,7 @@ import sys
 
 from tilefuse import schedule
 from tilefuse.arguments import TensorSpec
+from tilefuse.autograd import hooks  # noqa: F401  (lets PyTorch intercept calls)
 from tilefuse.definition import FusionDefinition, parse
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType

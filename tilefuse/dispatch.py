@@ -11,10 +11,10 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilefuse import arguments, overlap
 from tilefuse.arguments import Argument, TensorSpec
@@ -109,10 +109,16 @@ def _warn_of_simulator() -> None:
 
 
 class Dispatcher:
+    """Runs one definition under one set of options."""
+
+    # Takes over the calls that PyTorch must know of, or returns NotImplemented. `autograd.hooks` sets it.
+    intercept: ClassVar[Callable[[Dispatcher, Any, Sequence[Any], Mapping[str, Any], Any], Any]]
+    differentiable: Differentiable | None = None
+
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options = source, options
-        self._serial = f"{source.name}_{next(_SERIALS)}"
-        DISPATCHERS[self._serial] = self
+        self.serial = f"{source.name}_{next(_SERIALS)}"
+        DISPATCHERS[self.serial] = self
         self._lock = threading.RLock()  # over all but the warm path, which only reads `_prepared`
         self._prepared: PreparedCalls[_Prepared] = PreparedCalls()
         self._neighbours: dict[tuple[Any, ...], overlap.Neighbours] = {}
@@ -122,23 +128,9 @@ class Dispatcher:
         )
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
-        if (torch := sys.modules.get("torch")) is not None:
-            if torch.compiler.is_dynamo_compiling():
-                from tilefuse.autograd import compiled
-
-                return compiled.call(self._serial, args, kwargs, out)
-            if torch._C._dynamo.eval_frame.get_eval_frame_callback():
-                # Dynamo skipped this frame, which holds no tensor, and would compile the ones below it.
-                from tilefuse.autograd import compiled
-
-                return compiled.outside_graph(self._serial, args, kwargs, out)
-            is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-            if is_traced or torch.autograd.forward_ad._current_level >= 0:
-                _refuse_what_torch_would_miss(torch, (args, kwargs))
-            if torch.is_grad_enabled() and _requires_grad(
-                (args, kwargs, out) if kwargs or out is not None else args
-            ):
-                return self.differentiable.run(args, kwargs, out)
+        torch = sys.modules.get("torch")
+        if torch is not None and (result := self.intercept(torch, args, kwargs, out)) is not NotImplemented:
+            return result
         prepared: _Prepared | None
         try:
             key, slots = arguments.read(args, kwargs, out)
@@ -168,12 +160,6 @@ class Dispatcher:
                 [x for x in map(_data, outs) if isinstance(x, torch.Tensor)]
             )
         return prepared.pack(outs)
-
-    @cached_property
-    def differentiable(self) -> Differentiable:
-        from tilefuse.autograd.eager import Differentiable  # which imports PyTorch
-
-        return Differentiable(self.source, self.options)
 
     def compile(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Compiled:
         return self.compile_job(args, kwargs, out)[0]
@@ -289,27 +275,6 @@ class Dispatcher:
 
 def _data(array: Any) -> Any:
     return array.data if type(array) is Packed else array
-
-
-def _requires_grad(values: Iterable[Any]) -> bool:
-    for value in values:
-        flag = getattr(value, "requires_grad", None)
-        if flag is None and isinstance(value, (tuple, list, dict)):
-            flag = _requires_grad(value.values() if isinstance(value, dict) else value)
-        if flag is True:
-            return True
-    return False
-
-
-def _refuse_what_torch_would_miss(torch: Any, inputs: Any) -> None:
-    """These see only PyTorch's own operators, and would take our results for constants."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    tensors = [x for x in torch.utils._pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)]
-    if tensors and (torch._C._is_tracing() or get_proxy_mode() is not None):
-        raise InputError("torch.jit.trace and make_fx cannot record tilefuse's kernels. Use torch.compile.")
-    if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise InputError("An input has a tangent, but tilefuse has no forward mode. Use backward().")
 
 
 def _require_data(bound: _Bound) -> None:

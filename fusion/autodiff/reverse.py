@@ -12,10 +12,11 @@ from tilefuse.fusion.autodiff.composites import DETACHED, RULES
 from tilefuse.fusion.autodiff.cotangents import Shares, conjugate, fitted
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.operators import OPS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, forward_slice
 from tilefuse.fusion.ops import build
-from tilefuse.fusion.ops.context import OPS, OpCall, Origin, Tape, running
+from tilefuse.fusion.ops.context import OpCall, Origin, Tape, running
 
 
 def is_inexact(tv: TensorView) -> bool:

@@ -1,3 +1,3 @@
 """Integer expressions for sizes, indices and conditions, with their algebra."""
 
-from tilefuse.fusion.index import expr  # noqa: F401  (first: it loads the algebra that its operators call)
+from tilefuse.fusion.index import algebra, printer  # noqa: F401  (they give Expr its operators and its repr)

@@ -222,6 +222,23 @@ def mod(dividend: Index, divisor: Index) -> Expr:
     return Mod(a, b) + low
 
 
+_OPERATORS: dict[str, Callable[..., Expr]] = {
+    "__add__": add,
+    "__radd__": add,
+    "__sub__": subtract,
+    "__rsub__": lambda a, b: subtract(b, a),
+    "__mul__": multiply,
+    "__rmul__": multiply,
+    "__floordiv__": floordiv,
+    "__rfloordiv__": lambda a, b: floordiv(b, a),
+    "__mod__": mod,
+    "__rmod__": lambda a, b: mod(b, a),
+    "__neg__": lambda a: multiply(a, -1),
+}
+for _name, _function in _OPERATORS.items():
+    setattr(Expr, _name, _function)
+
+
 def ceildiv(a: Index, b: Index) -> Expr:
     whole = exact_quotient(a, b)
     return floordiv(add(a, b, -1), b) if whole is None else whole

@@ -10,8 +10,9 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import operator
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 UNBOUNDED = 2**63
 
@@ -48,45 +49,25 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is symbolic and has no truth value")
 
-    def __add__(self, other: Index) -> Expr:
-        return algebra.add(self, other)
+    if TYPE_CHECKING:  # `algebra`, which is built on these classes, defines the operators
 
-    __radd__ = __add__
-
-    def __mul__(self, other: Index) -> Expr:
-        return algebra.multiply(self, other)
-
-    __rmul__ = __mul__
-
-    def __neg__(self) -> Expr:
-        return algebra.multiply(self, -1)
-
-    def __sub__(self, other: Index) -> Expr:
-        return algebra.subtract(self, other)
-
-    def __rsub__(self, other: Index) -> Expr:
-        return algebra.subtract(other, self)
-
-    def __floordiv__(self, other: Index) -> Expr:
-        return algebra.floordiv(self, other)
-
-    def __rfloordiv__(self, other: Index) -> Expr:
-        return algebra.floordiv(other, self)
-
-    def __mod__(self, other: Index) -> Expr:
-        return algebra.mod(self, other)
-
-    def __rmod__(self, other: Index) -> Expr:
-        return algebra.mod(other, self)
+        def __add__(self, other: Index) -> Expr: ...
+        def __radd__(self, other: Index) -> Expr: ...
+        def __sub__(self, other: Index) -> Expr: ...
+        def __rsub__(self, other: Index) -> Expr: ...
+        def __mul__(self, other: Index) -> Expr: ...
+        def __rmul__(self, other: Index) -> Expr: ...
+        def __floordiv__(self, other: Index) -> Expr: ...
+        def __rfloordiv__(self, other: Index) -> Expr: ...
+        def __mod__(self, other: Index) -> Expr: ...
+        def __rmod__(self, other: Index) -> Expr: ...
+        def __neg__(self) -> Expr: ...
 
     def walk(self) -> Iterator[Expr]:
         """This expression and all below it, operands first."""
         for arg in self.args:
             yield from arg.walk()
         yield self
-
-    def __repr__(self) -> str:
-        return printer.Writer().write(self)
 
 
 class Const(Expr):
@@ -109,7 +90,7 @@ class Var(Expr):
 
     def __init__(self, name: str, limit: Index | None = None, *, lo: int = 0, divisor: int = 1) -> None:
         self.name = name
-        self.limit = None if limit is None else algebra.expr(limit)
+        self.limit = limit if limit is None or isinstance(limit, Expr) else Const(operator.index(limit))
         hi = UNBOUNDED if self.limit is None else self.limit.hi - 1
         self.key, self.divisor, self.lo, self.hi = (1, next(Var._serials)), divisor, lo, max(lo, hi)
         self._hash = hash(self.key)
@@ -259,6 +240,3 @@ class Select(Expr):
 
 ZERO = FALSE = Const(0)
 ONE = TRUE = Const(1)
-
-# These two modules are built on the classes above, and the operators call back into them.
-from tilefuse.fusion.index import algebra, printer  # noqa: E402

@@ -76,3 +76,6 @@ class Writer:
         text = "-" * parts[0][0] + parts[0][1]
         text += "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts[1:])
         return text, PRODUCT if len(parts) == 1 and not parts[0][0] else SUM
+
+
+ix.Expr.__repr__ = lambda self: Writer().write(self)  # type: ignore[method-assign, arg-type]

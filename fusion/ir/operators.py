@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from tilefuse.fusion.dtypes import DataType
@@ -19,29 +20,23 @@ if TYPE_CHECKING:
 
 SPLIT_ADVICE = "the method split schedules a loop. To cut a tensor into pieces, use ops.split or chunk."
 
-
-def _op(name: str) -> Callable[..., Any]:
-    from tilefuse.fusion.ops.context import OPS  # late, because ops are built on TensorView
-
-    return OPS[name]
+# `ops` is built on TensorView, so it fills these in.
+OPS: dict[str, Callable[..., Any]] = {}  # every op, by the name under which it is recorded
+AUGMENTED: dict[str, Callable[[TensorView, Any], TensorView]] = {}  # `+=` and the like, by their op's name
+DEFINING: ContextVar[Fusion | None] = ContextVar("defining", default=None)
 
 
 def _method(name: str) -> Callable[..., TensorView]:
-    return lambda self, *args, **kwargs: _op(name)(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: OPS[name](self, *args, **kwargs)
 
 
 def _operator(name: str) -> tuple[Callable[..., TensorView], Callable[..., TensorView]]:
     """An operator and its reflection."""
-    return _method(name), lambda self, other: _op(name)(other, self)
+    return _method(name), lambda self, other: OPS[name](other, self)
 
 
-def _augmented(name: str, sign: str) -> Callable[..., TensorView]:
-    def method(self: TensorView, other: Any) -> TensorView:
-        from tilefuse.fusion.ops.in_place import update
-
-        return update(self, name, sign, other)
-
-    return method
+def _augmented(name: str) -> Callable[..., TensorView]:
+    return lambda self, other: AUGMENTED[name](self, other)
 
 
 def _variadic(name: str) -> Callable[..., TensorView]:
@@ -49,20 +44,18 @@ def _variadic(name: str) -> Callable[..., TensorView]:
 
     def method(self: Operators, *entries: Any) -> TensorView:
         is_packed = len(entries) == 1 and isinstance(entries[0], tuple | list)
-        result: TensorView = _op(name)(self, entries[0] if is_packed else entries)
+        result: TensorView = OPS[name](self, entries[0] if is_packed else entries)
         return result
 
     return method
 
 
 def _cast(dtype: DataType) -> Callable[..., TensorView]:
-    return lambda self: _op("cast")(self, dtype)
+    return lambda self: OPS["cast"](self, dtype)
 
 
 def is_being_defined(fusion: Fusion) -> bool:
-    from tilefuse.fusion.ops.context import current_fusion
-
-    return current_fusion() is fusion
+    return DEFINING.get() is fusion
 
 
 def _equality(name: str) -> Callable[..., Any]:
@@ -71,7 +64,7 @@ def _equality(name: str) -> Callable[..., Any]:
     def method(self: Operators, other: object) -> Any:
         if not is_being_defined(self.fusion) or other is None or isinstance(other, str):
             return NotImplemented
-        return _op(name)(self, other)
+        return OPS[name](self, other)
 
     return method
 
@@ -96,7 +89,7 @@ class Operators:
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return tuple(_op("size")(self, d) for d in range(self.ndim))
+        return tuple(OPS["size"](self, d) for d in range(self.ndim))
 
     @property
     def T(self) -> TensorView:
@@ -122,10 +115,10 @@ class Operators:
         return self.ndim
 
     def size(self, dim: builtins.int | None = None) -> Any:
-        return self.shape if dim is None else _op("size")(self, dim)
+        return self.shape if dim is None else OPS["size"](self, dim)
 
     def numel(self) -> Size:
-        count: Size = _op("numel")(self)
+        count: Size = OPS["numel"](self)
         return count
 
     def t(self) -> TensorView:
@@ -142,10 +135,10 @@ class Operators:
         return self.expand(other.shape)
 
     def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[TensorView, ...]:
-        return tuple(_op("chunk")(self, chunks, dim))
+        return tuple(OPS["chunk"](self, chunks, dim))
 
     def unbind(self, dim: builtins.int = 0) -> tuple[TensorView, ...]:
-        return tuple(_op("unbind")(self, dim))
+        return tuple(OPS["unbind"](self, dim))
 
     def __iter__(self) -> Iterator[TensorView]:
         return iter(self.unbind())
@@ -164,7 +157,7 @@ class Operators:
 
     def __getitem__(self, key: Any) -> TensorView:
         """A list picks rows, and a tuple has one entry for each axis. Ops do not tell the two apart."""
-        picked: TensorView = _op("getitem")(self, (key,) if isinstance(key, list) else key)
+        picked: TensorView = OPS["getitem"](self, (key,) if isinstance(key, list) else key)
         return picked
 
     def __setitem__(self, key: object, value: object) -> None:
@@ -185,15 +178,10 @@ class Operators:
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__ = _operator("bitwise_right_shift")
-    __iadd__, __isub__, __imul__ = _augmented("add", "+="), _augmented("sub", "-="), _augmented("mul", "*=")
-    __itruediv__, __ifloordiv__ = _augmented("div", "/="), _augmented("floor_divide", "//=")
-    __imod__, __ipow__ = _augmented("remainder", "%="), _augmented("pow", "**=")
-    __iand__, __ior__ = _augmented("bitwise_and", "&="), _augmented("bitwise_or", "|=")
-    __ixor__ = _augmented("bitwise_xor", "^=")
-    __ilshift__, __irshift__ = (
-        _augmented("bitwise_left_shift", "<<="),
-        _augmented("bitwise_right_shift", ">>="),
-    )
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("add", "sub", "mul", "div"))
+    __ifloordiv__, __imod__, __ipow__ = map(_augmented, ("floor_divide", "remainder", "pow"))
+    __iand__, __ior__, __ixor__ = map(_augmented, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __ilshift__, __irshift__ = map(_augmented, ("bitwise_left_shift", "bitwise_right_shift"))
     __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "bitwise_not"))
     __lt__, __le__, __gt__, __ge__ = map(_method, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _equality("eq"), _equality("ne")

@@ -1,5 +1,6 @@
 """The ops, with PyTorch's names, meaning and type promotion. `tilefuse.ops` is this package."""
 
+from tilefuse.fusion.ops import in_place  # noqa: F401  (defines `+=` and the like)
 from tilefuse.fusion.ops.activations import (
     elu,
     gelu,

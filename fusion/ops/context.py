@@ -15,6 +15,7 @@ import numpy as np
 from tilefuse.fusion.errors import DefinitionError, Location, user_location
 from tilefuse.fusion.ir.instance_checks import shown_class
 from tilefuse.fusion.ir.nodes import Flip, Pad, Pointwise, View
+from tilefuse.fusion.ir.operators import DEFINING, OPS
 from tilefuse.fusion.ir.tensor import TensorView
 
 if TYPE_CHECKING:
@@ -23,9 +24,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# Every op by the name under which it is recorded.
-OPS: dict[str, Callable[..., Any]] = {}
 
 
 class Symbolic:
@@ -63,7 +61,7 @@ class Origin:
 Tape: TypeAlias = dict[TensorView, list[Origin]]  # innermost call first
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
-_building: ContextVar[tuple[Fusion | None, Recording | None]] = ContextVar("building", default=(None, None))
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 _overwritten: ContextVar[dict[TensorView, str]] = ContextVar("overwritten")
 _running: ContextVar[OpCall | None] = ContextVar("running", default=None)
 
@@ -71,12 +69,13 @@ _running: ContextVar[OpCall | None] = ContextVar("running", default=None)
 @contextmanager
 def building(fusion: Fusion, recording: Recording | None = None) -> Iterator[None]:
     """Ops of this thread add to `fusion`, and `recording` notes each call."""
-    tokens = _building.set((fusion, recording)), _overwritten.set({})
+    tokens = DEFINING.set(fusion), _recording.set(recording), _overwritten.set({})
     try:
         yield
     finally:
-        _building.reset(tokens[0])
-        _overwritten.reset(tokens[1])
+        DEFINING.reset(tokens[0])
+        _recording.reset(tokens[1])
+        _overwritten.reset(tokens[2])
 
 
 def overwritten() -> dict[TensorView, str]:
@@ -131,7 +130,7 @@ def _taped(origin: Origin, results: R) -> R:
 
 
 def current_fusion() -> Fusion | None:
-    return _building.get()[0]
+    return DEFINING.get()
 
 
 @contextmanager
@@ -217,7 +216,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
         if _running.get() is not None:
             return _taped(Origin(name, args, kwargs), function(*args, **kwargs))
         fusion, (args, kwargs) = _admit(name, (args, kwargs))
-        recording = _building.get()[1]
+        recording = _recording.get()
         with running(OpCall(name, fusion, user_location())):
             results = _taped(Origin(name, args, kwargs), function(*args, **kwargs))
             return results if recording is None else recording.add_call(args, kwargs, results)

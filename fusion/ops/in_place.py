@@ -6,16 +6,34 @@ old value is never read again under another name or through a view. Reading it i
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from tilefuse.fusion.errors import DefinitionError, user_location
+from tilefuse.fusion.ir.operators import AUGMENTED, OPS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops.context import OPS, overwritten, storage_of
+from tilefuse.fusion.ops.context import overwritten, storage_of
 from tilefuse.fusion.ops.promotion import is_weak
 
+SIGNS = {
+    "add": "+=",
+    "sub": "-=",
+    "mul": "*=",
+    "div": "/=",
+    "floor_divide": "//=",
+    "remainder": "%=",
+    "pow": "**=",
+    "bitwise_and": "&=",
+    "bitwise_or": "|=",
+    "bitwise_xor": "^=",
+    "bitwise_left_shift": "<<=",
+    "bitwise_right_shift": ">>=",
+}
 
-def update(target: TensorView, name: str, sign: str, other: Any) -> TensorView:
-    """`target <sign> other`, with the dtype and the shape of `target`."""
+
+def _update(name: str, target: TensorView, other: Any) -> TensorView:
+    """Returns `target += other`, or the like for another op, with the dtype and the shape of `target`."""
+    sign = SIGNS[name]
     result: TensorView = OPS[name](target, other)
     if is_weak(target):  # a Python number is immutable
         return result
@@ -39,3 +57,6 @@ def update(target: TensorView, name: str, sign: str, other: Any) -> TensorView:
     if storage_of(result) is not storage:  # or else nothing has changed
         overwritten()[storage] = f"{sign} at {user_location()}"
     return result
+
+
+AUGMENTED.update({name: partial(_update, name) for name in SIGNS})

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from tilefuse.fusion.errors import DefinitionError, Location
 from tilefuse.fusion.ir.nodes import Pointwise
+from tilefuse.fusion.ir.operators import OPS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
-from tilefuse.fusion.ops.context import OPS, OpCall, current_call, current_fusion, error, map_leaves, running
+from tilefuse.fusion.ops.context import OpCall, current_call, current_fusion, error, map_leaves, running
 from tilefuse.fusion.ops.promotion import is_weak
 from tilefuse.fusion.ops.symbolic import Size
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Index
-from tilefuse.fusion.ops.context import OPS, Symbolic, current_call, error, op
+from tilefuse.fusion.ir.operators import OPS
+from tilefuse.fusion.ops.context import Symbolic, current_call, error, op
 
 
 def _arithmetic(name: str, *, reflected: bool = False) -> Callable[[Size, Any], Any]:

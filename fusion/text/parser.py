@@ -12,8 +12,9 @@ from typing import Any
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.errors import DefinitionError
+from tilefuse.fusion.ir.operators import OPS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops.context import OPS, OpCall, building, map_leaves, running
+from tilefuse.fusion.ops.context import OpCall, building, map_leaves, running
 from tilefuse.fusion.ops.promotion import DECLARED_NUMBERS
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.text import limits

@@ -12,7 +12,8 @@ from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.sizes import Sizes
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, Reduction, View
-from tilefuse.fusion.ops.context import OPS, building, current_fusion
+from tilefuse.fusion.ir.operators import OPS
+from tilefuse.fusion.ops.context import building, current_fusion
 
 
 def test_every_public_op_is_recorded_under_its_name():

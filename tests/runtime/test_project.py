@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 from tilefuse import cli
@@ -21,10 +22,18 @@ MAY_IMPORT = {
 }
 
 
-def imported_names(path):
-    """Also those inside functions and under TYPE_CHECKING."""
+def nodes(node, *, annotations):
+    if annotations or not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr):
+                yield from nodes(child, annotations=annotations)
+
+
+def imported_names(path, *, annotations=True):
+    """What a file imports, inside functions too. With `annotations`, also under TYPE_CHECKING."""
     package = ["tilefuse", *path.relative_to(ROOT).parts[:-1]]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes(ast.parse(path.read_text(encoding="utf-8")), annotations=annotations):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -39,6 +48,21 @@ def test_imports_run_one_way(stage):
     allowed = tuple(f"tilefuse.{other}." for other in MAY_IMPORT[stage])
     assert ours
     assert [(path, name) for path, name in ours if not f"{name}.".startswith(allowed)] == []
+
+
+def test_no_modules_import_each_other_but_for_annotations():
+    modules = {}
+    for folder in ("tilefuse", *MAY_IMPORT):
+        for path in (ROOT / folder).rglob("*.py"):
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            modules[name if folder == "tilefuse" else f"tilefuse.{name}"] = path
+    graph = nx.DiGraph()
+    for module, path in modules.items():
+        for name in imported_names(path, annotations=False):
+            if (imported := name if name in modules else name.rpartition(".")[0]) in modules:
+                graph.add_edge(module, imported)
+    assert graph.has_edge("tilefuse.autograd.hooks", "tilefuse.autograd.eager")  # inside a function
+    assert [group for group in nx.strongly_connected_components(graph) if len(group) > 1] == []
 
 
 def test_a_wheel_built_from_the_sdist_runs_beside_a_users_own_modules(tmp_path):

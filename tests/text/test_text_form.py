@@ -11,7 +11,8 @@ import pytest
 import tilefuse
 from tilefuse import DataType, FusionDefinition, InputError, MatmulParams, TensorSpec, ops, parse
 from tilefuse.compiler import Compiler
-from tilefuse.fusion.ops.context import OPS, op
+from tilefuse.fusion.ir.operators import OPS
+from tilefuse.fusion.ops.context import op
 
 HERE = Path(__file__).parent
 LAYER = 'input x: f16[M, K]\ninput w: f16[N, K]\ny = relu(einsum("mk,nk->mn", x, w))\noutput y\n'

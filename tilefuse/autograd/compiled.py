@@ -164,7 +164,7 @@ def _traced(serial: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return DISPATCHERS[serial].run(args, kwargs, None)
     wanted = eager.requiring_gradients(inputs) if torch.is_grad_enabled() else ()
     args, kwargs = arguments.map_leaves((args, kwargs), "an argument", _stand_in)
-    step = DISPATCHERS[serial].differentiable.find(args, kwargs, wanted)
+    step = eager.Differentiable.of(DISPATCHERS[serial]).find(args, kwargs, wanted)
     _latest.trace = _STATES.name_for(step.joint)
     return replace(step, sizes=_symbolic_sizes(step.joint, inputs), launch=_launch)(inputs)
 

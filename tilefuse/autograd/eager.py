@@ -155,6 +155,12 @@ class Differentiable:
         self._traces: dict[tuple[int, ...], Traces[Joint]] = {}
         self._steps: PreparedCalls[Step] = PreparedCalls()
 
+    @staticmethod
+    def of(dispatcher: Dispatcher) -> Differentiable:
+        if dispatcher.differentiable is None:
+            dispatcher.differentiable = Differentiable(dispatcher.source, dispatcher.options)
+        return dispatcher.differentiable
+
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any], wanted: tuple[int, ...]) -> Step:
         with self._lock:
             if wanted not in self._traces:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tilefuse.arguments import TensorSpec
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.ir.nodes import Pointwise, View
+from tilefuse.fusion.ir.operators import OPS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops.context import OPS
 from tilefuse.fusion.text.listing import Listing
 
 # For each op that takes positions: that argument, and the tensor in which they are positions.
