@@ -1,4 +1,4 @@
-"""Scheduling steps that the pointwise, transpose, reduction and product schedulers share."""
+"""Scheduling steps that several schedulers share, written in public primitives."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, is_grouped, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType, Tile
 from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
@@ -69,11 +70,7 @@ class Placement:
     """Outputs and inlined tensors are placed. Every other tensor is computed where it is used."""
 
     def __init__(self, fusion: Fusion) -> None:
-        outputs, live = set(fusion.outputs), set(fusion.outputs)
-        tensors = fusion.tensors
-        for tv in reversed(tensors):
-            if tv in live:
-                live.update(tv.operands)
+        tensors, outputs, live = fusion.tensors, set(fusion.outputs), set(backward_slice(fusion.outputs))
         self.tensors = [tv for tv in tensors if tv in live and (tv in outputs or tv.window is not None)]
         self.sources: dict[TensorView, list[TensorView]] = {}  # the placed tensors that each one reads
         self.readers: dict[TensorView, list[TensorView]] = {tv: [] for tv in self.tensors}

@@ -14,6 +14,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
 from tilefuse.fusion.ir.nodes import CopyOp, MmaOp, Pointwise, View
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import beneath, is_view
 from tilefuse.fusion.schedule.domain import IterDomain, Position, walk_forward
 from tilefuse.fusion.schedule.inlining import Window, reads_in_place
 from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Ranks, Threads, Tile, Turns
@@ -25,8 +26,7 @@ SWIZZLE_ROWS = 8  # a swizzle of W bytes repeats every 8 * W, and acts on absolu
 
 def _is_rounded(tv: TensorView) -> bool:
     """Whether the tensor's values are already exact in its dtype."""
-    while isinstance(tv.definition, CopyOp | View):
-        tv = tv.operands[0]
+    tv = beneath(tv, is_view)
     return tv.definition is None or (
         isinstance(tv.definition, Pointwise) and tv.definition.function == "cast"
     )

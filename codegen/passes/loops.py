@@ -17,7 +17,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Less, Var
 from tilefuse.fusion.ir.nodes import CopyOp, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice
+from tilefuse.fusion.ir.traverse import backward_slice, beneath
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
 from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Tile, Turns
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
@@ -265,8 +265,7 @@ def _without_zero_steps(
     inner: dict[IterDomain, Expr] = {a: ZERO for a in mma.loop[mma.loop.index(axis) + 1 :] if a in reducing}
     first, anywhere = context.position(mma, inner), context.position(mma)
     for operand in mma.operands:
-        while isinstance(operand.definition, CopyOp):
-            operand = operand.operands[0]
+        operand = beneath(operand, lambda tv: isinstance(tv.definition, CopyOp))
         found = source(operand, broadcast_index(operand, [anywhere[a] for a in mma.logical]))
         for valid in algebra.conjuncts(found.valid) if found else ():
             if valid.vars and valid.vars.isdisjoint({axis.var, *varying}):  # as in a phase without taps

@@ -18,6 +18,7 @@ from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Less, Var
 from tilefuse.fusion.ir.nodes import Copy, MmaOp, Pointwise, Reduction
 from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Position
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
@@ -137,12 +138,10 @@ def _is_zero_past_k(mma: TensorView, operand: TensorView) -> bool:
         return False
     if isinstance(operand.definition, Pointwise) and operand.definition.function == "conj":
         operand = operand.operands[0]
-    while copy_kind(operand) is not None and operand.memory_type is MemoryType.Local:
-        operand = operand.operands[0]
+    operand = beneath(operand, lambda tv: copy_kind(tv) is not None and tv.memory_type is MemoryType.Local)
     if copy_kind(operand) is None or operand.memory_type is not MemoryType.Shared:
         return False
-    while copy_kind(operand.operands[0]) is not None:
-        operand = operand.operands[0]
+    operand = beneath(operand, lambda tv: copy_kind(tv.operands[0]) is not None)
     found = source(operand.operands[0], [axis.index for axis in operand.axes])
     return found is not None and found.tv.memory is not None
 

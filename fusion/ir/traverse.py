@@ -66,6 +66,15 @@ def is_padded(tv: TensorView) -> bool:
     return isinstance(tv.definition, View) and tv.definition.valid is not None
 
 
+def is_plain_view(tv: TensorView) -> bool:
+    return isinstance(tv.definition, View) and tv.definition.valid is None
+
+
+def is_load(tv: TensorView) -> bool:
+    """Whether the tensor is an input in global memory, or an unpadded view of one."""
+    return beneath(tv, is_plain_view).memory is not None and not isinstance(tv.definition, CopyOp)
+
+
 def own_element(axes: Iterable[IterDomain]) -> Element:
     """The position that is each axis's own variable."""
     return tuple([axis.index for axis in axes])

@@ -13,6 +13,7 @@ from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, FloorDiv, Var
 from tilefuse.fusion.ir.nodes import operand_index
+from tilefuse.fusion.ir.traverse import forward_slice
 from tilefuse.fusion.schedule.domain import (
     Alias,
     IterDomain,
@@ -73,12 +74,10 @@ def elements_read(
 
     The paths between them may lead through any tensor but a reduction.
     """
-    between: set[TensorView] = set()
-    ahead = producer.consumers
-    while ahead:  # not every descendant: in a whole model, that would make planning quadratic
-        if (tv := ahead.pop()) not in between and not tv.reduction_axes:
-            between.add(tv)
-            ahead += tv.consumers
+    # Stopping at reductions keeps planning linear in the size of a model.
+    between = {
+        tv for tv in forward_slice([producer], lambda tv: bool(tv.reduction_axes)) if not tv.reduction_axes
+    }
     stack, seen = [(consumer, index)], set()
     found: set[tuple[Expr, ...] | None] = set()
     while stack and len(found) < 2:

@@ -495,6 +495,12 @@ def recompute(tensors: Iterable[TensorView], consumers: Iterable[TensorView]) ->
     """Have `consumers` read new copies of these tensors, which are returned. The copies read each other."""
     tensors, consumers = list(tensors), list(consumers)
     chosen = set(tensors)
+    read = set(backward_slice([x for tv in consumers for x in tv.operands], lambda tv: tv not in chosen))
+    if unread := [tv for tv in tensors if tv not in read]:
+        raise ScheduleError(
+            f"Cannot recompute {unread[0].name} for {[tv.name for tv in consumers]}, which do not read it. "
+            "List the tensors between them too."
+        )
     copies: dict[TensorView, TensorView] = {}
     for tv in backward_slice(tensors, lambda tv: tv not in chosen):
         if tv not in chosen:

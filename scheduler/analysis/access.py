@@ -9,10 +9,17 @@ from functools import cached_property
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import CopyOp, Element, Gather, Pointwise, View, operand_index
+from tilefuse.fusion.ir.nodes import Element, Gather, Pointwise, operand_index
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view, own_element, resolve
+from tilefuse.fusion.ir.traverse import (
+    backward_slice,
+    beneath,
+    is_load,
+    is_view,
+    own_element,
+    resolve,
+)
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 
@@ -45,15 +52,6 @@ def is_transparent(tv: TensorView) -> bool:
 def source_of(tv: TensorView) -> TensorView:
     """The first tensor, going down, that is not transparent."""
     return beneath(tv, is_transparent)
-
-
-def is_plain_view(tv: TensorView) -> bool:
-    return isinstance(tv.definition, View) and tv.definition.valid is None
-
-
-def is_load(tv: TensorView) -> bool:
-    """Whether the tensor is an input in global memory, or an unpadded view of one."""
-    return beneath(tv, is_plain_view).memory is not None and not isinstance(tv.definition, CopyOp)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from tilefuse.fusion.ir.memory import global_view
 from tilefuse.fusion.ir.nodes import Iota, View
 from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, own_element
+from tilefuse.fusion.ir.traverse import backward_slice, is_load, own_element
 from tilefuse.fusion.target.gpu import TMA_MAX_EXTENT, TMA_MAX_STRIDE_BYTES
-from tilefuse.scheduler.analysis.access import Access, evaluate, is_load, long_axes, volume
+from tilefuse.scheduler.analysis.access import Access, evaluate, long_axes, volume
 from tilefuse.scheduler.sizes import SizeClass
 
 # Short of 2^31, because a ragged tile forms indices past the end before it masks them.

@@ -12,11 +12,10 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
 from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Staged, Tiled, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view, own_element
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_load, is_view, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.inlining import elements_read
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
-from tilefuse.scheduler.analysis.access import is_load
 from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap, Reshaping
 from tilefuse.scheduler.analysis.contraction import k_axes, tiled_axis, tiled_sides
 from tilefuse.scheduler.analysis.online_reductions import normalizes

@@ -19,7 +19,7 @@ from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 from tilefuse.scheduler import steps
 from tilefuse.scheduler.analysis.access import Access, evaluate, volume
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.memory_bound.reduction import Reductions
+from tilefuse.scheduler.memory_bound.reduction import ReductionAnalysis
 from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
 from tilefuse.scheduler.sizes import SizeClass
@@ -48,7 +48,7 @@ class PackedRowsScheduler(Scheduler[int]):
     def accept(cls, segment: Fusion, options: Options) -> PackedRowsScheduler | None:
         if all(tv.dtype.bytes > 1 for tv in segment.inputs):
             return None
-        work = Reductions(segment)
+        work = ReductionAnalysis(segment)
         reads = work.reads(work.reductions)
         is_simple = all(
             reads.only_element(tv) is not None
@@ -69,8 +69,8 @@ class PackedRowsScheduler(Scheduler[int]):
 
 
 def schedule(fusion: Fusion, choice: int) -> None:
-    """Each sum has the loops [block, warp, chunk, lane, row, byte, half]."""
-    work, (out,) = Reductions(fusion), fusion.outputs
+    """Gives each sum the loops [block, warp, chunk, lane, row, byte, half]."""
+    work, (out,) = ReductionAnalysis(fusion), fusion.outputs
     own = {first: axis for axis, first in work.space.axes_of(out).items()}
     warp, row = out.split(steps.merge_all(out, [own[axis] for axis in work.rows]), choice, name="warp")
     block, warp = out.split(warp, WARPS, name="block")

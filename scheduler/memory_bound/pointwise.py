@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import forward_slice, own_element
+from tilefuse.fusion.ir.traverse import forward_slice, is_load, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType
-from tilefuse.scheduler.analysis.access import Access, Reads, is_load, long_axes
+from tilefuse.scheduler.analysis.access import Access, Reads, long_axes
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import KernelPlan
 from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
@@ -30,7 +30,7 @@ THREADS = 128
 LOADS_IN_FLIGHT = 4
 
 
-class Elementwise:
+class PointwiseAnalysis:
     """A fusion whose outputs have one shape, seen along the first output's axes."""
 
     def __init__(self, fusion: Fusion) -> None:
@@ -74,7 +74,7 @@ class PointwiseScheduler(Scheduler[None]):
 
 
 def schedule(fusion: Fusion, choice: None = None) -> None:
-    work = Elementwise(fusion)
+    work = PointwiseAnalysis(fusion)
     out, axes = work.out, work.axes
     if not axes:
         fusion.name = kernel_name(fusion, "pointwise", "v1")

@@ -1,4 +1,7 @@
-"""Schedules reductions and normalizations: a block takes whole rows, and its threads share their columns."""
+"""Schedules reductions and normalizations: a block takes whole rows, and its threads share their columns.
+
+A row that fits in registers is held there, and read once. That is also called a persistent reduction.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +14,13 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Element, Gather, broadcast_index
 from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice
+from tilefuse.fusion.ir.traverse import backward_slice, is_load
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
 from tilefuse.fusion.schedule.primitives import recompute
 from tilefuse.fusion.target.gpu import WARP_THREADS
 from tilefuse.scheduler import steps
-from tilefuse.scheduler.analysis.access import (
-    Access,
-    Reads,
-    evaluate,
-    is_load,
-    is_transparent,
-    source_of,
-    volume,
-)
+from tilefuse.scheduler.analysis.access import Access, Reads, evaluate, is_transparent, source_of, volume
 from tilefuse.scheduler.analysis.row_space import row_space
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import KernelPlan, Options
@@ -47,7 +42,7 @@ MAX_HELD_STEPS = 16  # each is unrolled in every pass
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ReductionTiling:
     row_threads: int
     column_threads: int
     steps: int  # the vectors that a thread loads at once
@@ -55,7 +50,7 @@ class Tiling:
     bounds: tuple[int, ...] | None = None
 
 
-class Reductions:
+class ReductionAnalysis:
     """A fusion with reductions over one row space, seen along the first reduction's axes."""
 
     def __init__(self, fusion: Fusion) -> None:
@@ -131,7 +126,7 @@ class Reductions:
         ]
 
     def _registers_per_element(self, reads: Reads) -> int:
-        """An estimate for a held row. A shared value mostly takes the place of what it is computed from."""
+        """Estimates the registers of a held row. A shared value mostly replaces what it is computed from."""
         rows = self.rows or self.columns
         loads = [
             tv
@@ -142,91 +137,86 @@ class Reductions:
         computed_bytes = sum(max(tv.dtype.bytes, 4) for tv in self.shared_values(reads))
         return max(1, -(-max(loaded_bytes, computed_bytes) // 4))
 
-    # Choice
 
-    def choose(self, sizes: SizeClass) -> Tiling:
-        steps = max(1, LOADS_IN_FLIGHT * (2 if self.width == 1 else 1) // self.streams)
-        if self.vectors_cross_rows:
+class ReductionScheduler(Scheduler[ReductionTiling]):
+    kind = SegmentKind.Rows
+
+    def __init__(self, segment: Fusion, options: Options) -> None:
+        super().__init__(segment, options)
+        self._work = ReductionAnalysis(segment)
+
+    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> ReductionTiling:
+        work = self._work
+        steps = max(1, LOADS_IN_FLIGHT * (2 if work.width == 1 else 1) // work.streams)
+        if work.vectors_cross_rows:
             return self._across_rows(sizes, steps)
-        if len(self.passes) > 1 and (held := self._held(sizes)):
+        if len(work.passes) > 1 and (held := self._held(sizes)):
             return held
-        vectors = evaluate(self.vectors, sizes)
+        vectors = evaluate(work.vectors, sizes)
         # With few rows, only large blocks keep enough loads in flight.
-        is_crowded = evaluate(volume(self.rows), sizes) >= 8 * self.fusion.gpu.sm_count
+        is_crowded = evaluate(volume(work.rows), sizes) >= 8 * self.segment.gpu.sm_count
         # Between passes a row should stay in L2, so few of them may be open at once.
-        most = MIN_THREADS if is_crowded and len(self.passes) == 1 else MAX_THREADS
+        most = MIN_THREADS if is_crowded and len(work.passes) == 1 else MAX_THREADS
         threads = min(most, _threads_for(vectors, steps))
         steps = min(steps, next_power_of_two(-(-vectors // threads)))
-        return Tiling(max(1, MIN_THREADS // threads), threads, steps)
+        return ReductionTiling(max(1, MIN_THREADS // threads), threads, steps)
 
-    def _across_rows(self, sizes: SizeClass, steps: int) -> Tiling:
-        gpu = self.fusion.gpu
-        fills_gpu = evaluate(self.vectors, sizes) >= gpu.sm_count * gpu.threads_per_sm
-        if fills_gpu or evaluate(volume(self.columns), sizes) <= 4 * steps:
-            return Tiling(MIN_THREADS, 1, steps)
-        lanes = min(WARP_THREADS, next_power_of_two(evaluate(self.run_vectors, sizes)))
+    def _across_rows(self, sizes: SizeClass, steps: int) -> ReductionTiling:
+        work, gpu = self._work, self.segment.gpu
+        fills_gpu = evaluate(work.vectors, sizes) >= gpu.sm_count * gpu.threads_per_sm
+        if fills_gpu or evaluate(volume(work.columns), sizes) <= 4 * steps:
+            return ReductionTiling(MIN_THREADS, 1, steps)
+        lanes = min(WARP_THREADS, next_power_of_two(evaluate(work.run_vectors, sizes)))
         # With few results, narrower blocks bring in more SMs, and shorten each thread's chain of loads.
-        vectors, length = evaluate(self.vectors, sizes), evaluate(volume(self.columns), sizes)
-        fewest = max(2, SECTOR_BYTES // (self.width * 4))
+        vectors, length = evaluate(work.vectors, sizes), evaluate(volume(work.columns), sizes)
+        fewest = max(2, SECTOR_BYTES // (work.width * 4))
         while (
             lanes > fewest
             and vectors < 2 * gpu.sm_count * lanes
             and length * lanes > steps * COLUMN_SUM_THREADS
         ):
             lanes //= 2
-        return Tiling(lanes, COLUMN_SUM_THREADS // lanes, steps)
+        return ReductionTiling(lanes, COLUMN_SUM_THREADS // lanes, steps)
 
-    def _held(self, sizes: SizeClass) -> Tiling | None:
-        """A tiling that reads each row once, if a block's registers hold one."""
+    def _held(self, sizes: SizeClass) -> ReductionTiling | None:
+        """A persistent tiling, which reads each row once, if a block's registers hold one."""
+        work = self._work
         bounds = tuple(_round_up(sizes[var.origin]) for var in self._row_variables)
-        bounded = self.bounded(bounds)
-        if any(algebra.substitute(axis.extent, bounded) == 1 for axis in (*self.rows, *self.columns)):
+        bounded = self._bounded(bounds)
+        if any(algebra.substitute(axis.extent, bounded) == 1 for axis in (*work.rows, *work.columns)):
             return None  # a count of tiles, which the bounds would leave without a loop
-        vectors = algebra.substitute(self.vectors, bounded)
-        registers_per_step = self.width * self.registers_per_element
+        vectors = algebra.substitute(work.vectors, bounded)
+        registers_per_step = work.width * work.registers_per_element
         preferred = min(MAX_HELD_STEPS, max(1, HELD_REGISTERS // registers_per_step))
         threads = min(MAX_THREADS, _threads_for(vectors.hi, preferred))
         steps = -(-vectors.hi // threads)
         if vectors.lo < 1 or steps > MAX_HELD_STEPS or steps * registers_per_step > MAX_HELD_REGISTERS:
             return None
-        return Tiling(max(1, MIN_THREADS // threads), threads, steps, bounds)
+        return ReductionTiling(max(1, MIN_THREADS // threads), threads, steps, bounds)
 
     @property
     def _row_variables(self) -> list[Var]:
-        return sorted(volume(self.columns).vars, key=lambda var: var.key)
+        return sorted(volume(self._work.columns).vars, key=lambda var: var.key)
 
-    def bounded(self, bounds: Sequence[int]) -> dict[Var, Expr]:
+    def _bounded(self, bounds: Sequence[int]) -> dict[Var, Expr]:
         """The row's variables with upper bounds, which give the loops over a held row constant sizes."""
         return {
             var: var.refined(at_most=bound) for var, bound in zip(self._row_variables, bounds, strict=True)
         }
 
-
-class ReductionScheduler(Scheduler[Tiling]):
-    kind = SegmentKind.Rows
-
-    def __init__(self, segment: Fusion, options: Options) -> None:
-        super().__init__(segment, options)
-        self._work = Reductions(segment)
-
-    def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Tiling:
-        return self._work.choose(sizes)
-
-    def stages(self, choice: Tiling) -> Stages:
-        fusion = (
-            copy_fusion(self.segment, self._work.bounded(choice.bounds)) if choice.bounds else self.segment
-        )
+    def stages(self, choice: ReductionTiling) -> Stages:
+        fusion = copy_fusion(self.segment, self._bounded(choice.bounds)) if choice.bounds else self.segment
         return Stages(KernelPlan(fusion, schedule, choice))
 
 
-def schedule(fusion: Fusion, choice: Tiling) -> None:
-    _Schedule(Reductions(fusion), choice).apply()
+def schedule(fusion: Fusion, choice: ReductionTiling) -> None:
+    _ReductionSchedule(ReductionAnalysis(fusion), choice).apply()
 
 
 def _gathered_run(
     reads: Reads, axes: Sequence[IterDomain], accesses: Sequence[Access]
 ) -> tuple[IterDomain, int] | None:
-    """If the kernel mainly gathers slices: the axis along which they lie, and the elements in a vector.
+    """The axis along which gathered slices lie and the elements in a vector, if the kernel mainly gathers.
 
     A thread that takes a vector works out its index once.
     """
@@ -252,10 +242,10 @@ def _round_up(size: int) -> int:
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
-class _Schedule:
-    """Every pass has the loops [block, row, chunk, step, thread, v]. A held row is one chunk."""
+class _ReductionSchedule:
+    """Gives every pass the loops [block, row, chunk, step, thread, v]. A held row is one chunk."""
 
-    def __init__(self, work: Reductions, choice: Tiling) -> None:
+    def __init__(self, work: ReductionAnalysis, choice: ReductionTiling) -> None:
         self.work, self.choice = work, choice
         self.is_held = choice.bounds is not None
         self.row: IterDomain | None = None  # none if there is just one row
@@ -263,8 +253,8 @@ class _Schedule:
     def apply(self) -> None:
         work, fusion = self.work, self.work.fusion
         narrow_outputs = [out for out in fusion.outputs if out not in work.wide_outputs]
-        teams = [work.passes] if self.is_held else [[root] for root in work.passes]
-        _unshare([*teams, *([out] for out in narrow_outputs)])
+        groups = [work.passes] if self.is_held else [[root] for root in work.passes]
+        _unshare([*groups, *([out] for out in narrow_outputs)])
 
         host = (work.wide_outputs or narrow_outputs)[0]
         pattern = host if work.wide_outputs else work.space.first
@@ -278,7 +268,7 @@ class _Schedule:
             if root is not host and (self.row is not None or root.reduction_axes):
                 root.inline_at(host, self.row)
 
-        caches = [cache for team in teams for cache in self._cache(team)]
+        caches = [cache for group in groups for cache in self._cache(group)]
         for tv in (*caches, *fusion.outputs):
             steps.vectorize(tv, self.element)
         held = self.choice.steps * work.width * work.registers_per_element
@@ -312,13 +302,13 @@ class _Schedule:
         steps.order_loops(tv, list(loops), last=self.element)
         tv.parallelize(loops)
 
-    def _cache(self, team: Sequence[TensorView]) -> list[TensorView]:
+    def _cache(self, group: Sequence[TensorView]) -> list[TensorView]:
         """Keep in registers what these passes load or would compute again. Returns the loads' caches."""
         work = self.work
-        reads, passes = work.reads(team), work.passes_of(team)
+        reads, passes = work.reads(group), work.passes_of(group)
 
         def walks_row(tv: TensorView) -> bool:
-            return tv in team or work.varies_along(tv, reads, work.columns)
+            return tv in group or work.varies_along(tv, reads, work.columns)
 
         per_row = [
             tv for tv in reads.elements if not walks_row(tv) and any(map(walks_row, reads.readers[tv]))
@@ -361,15 +351,15 @@ def _threads(axis: IterDomain, stride: int) -> Parallel:
     return ParallelType.Unroll if axis.is_broadcast else ParallelType.Threads(stride)
 
 
-def _unshare(teams: Sequence[Sequence[TensorView]]) -> None:
-    """Give each team of statements a copy of what an earlier one computes, to have caches of its own."""
+def _unshare(groups: Sequence[Sequence[TensorView]]) -> None:
+    """Give each group of statements a copy of what an earlier one computes, to have caches of its own."""
 
     def is_kept(tv: TensorView) -> bool:
         return tv.definition is None or bool(tv.reduction_axes) or is_load(tv)
 
     taken: set[TensorView] = set()
-    for team in teams:
-        below = backward_slice([operand for root in team for operand in root.operands], is_kept)
+    for group in groups:
+        below = backward_slice([operand for root in group for operand in root.operands], is_kept)
         values = [tv for tv in below if not is_kept(tv)]
         own = [tv for tv in values if tv not in taken]
-        taken.update(recompute([tv for tv in values if tv in taken], [*own, *team]), own)
+        taken.update(recompute([tv for tv in values if tv in taken], [*own, *group]), own)

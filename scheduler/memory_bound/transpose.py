@@ -12,7 +12,7 @@ from tilefuse.fusion.schedule.parallel import MemoryType, ParallelType
 from tilefuse.scheduler.analysis.access import evaluate, source_of
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.memory_bound import pointwise
-from tilefuse.scheduler.memory_bound.pointwise import Elementwise
+from tilefuse.scheduler.memory_bound.pointwise import PointwiseAnalysis
 from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
 from tilefuse.scheduler.sizes import SizeClass
@@ -25,8 +25,8 @@ MAX_STAGED = 3  # tiles of up to 16 KiB each, so that several blocks share an SM
 MIN_SIDE = 8  # below this, most of a tile is masked, and the cache serves a flat walk as well
 
 
-class Transposition(Elementwise):
-    """`along` is the outputs' contiguous axis, and `across` that of the `staged` loads."""
+class TransposeAnalysis(PointwiseAnalysis):
+    """Finds the loads to stage. Their contiguous axis is `across`, and that of the outputs is `along`."""
 
     def __init__(self, fusion: Fusion) -> None:
         super().__init__(fusion)
@@ -43,11 +43,6 @@ class Transposition(Elementwise):
             if across is self.across and fits and len(self.staged) < MAX_STAGED:
                 self.staged.append(load)
 
-    def pays(self, sizes: SizeClass) -> bool:
-        return bool(self.staged) and all(
-            evaluate(axis.extent, sizes) >= MIN_SIDE for axis in (self.along, self.across)
-        )
-
 
 class TransposeScheduler(Scheduler[bool]):
     """Chooses whether to go through shared memory. If not, the kernel is the pointwise scheduler's."""
@@ -56,7 +51,7 @@ class TransposeScheduler(Scheduler[bool]):
 
     def __init__(self, segment: Fusion, options: Options) -> None:
         super().__init__(segment, options)
-        self._work = Transposition(segment)
+        self._work = TransposeAnalysis(segment)
 
     @classmethod
     def accept(cls, segment: Fusion, options: Options) -> TransposeScheduler | None:
@@ -64,14 +59,14 @@ class TransposeScheduler(Scheduler[bool]):
         return scheduler if scheduler._work.staged else None
 
     def choose(self, sizes: SizeClass, params: MatmulParams | None) -> bool:
-        return self._work.pays(sizes)
+        return all(evaluate(axis.extent, sizes) >= MIN_SIDE for axis in (self._work.along, self._work.across))
 
     def stages(self, choice: bool) -> Stages:
         return Stages(KernelPlan(self.segment, schedule if choice else pointwise.schedule, None))
 
 
 def schedule(fusion: Fusion, choice: None = None) -> None:
-    work = Transposition(fusion)
+    work = TransposeAnalysis(fusion)
     out = work.out
     width = min(work.loads[load].full_width for load in work.staged)
     width = min(width, work.stores[0].full_width)

@@ -13,8 +13,8 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Gather, Pointwise, Reduction, is_grouped, mma_of
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, forward_slice
-from tilefuse.scheduler.analysis.access import is_plain_view, volume
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, is_plain_view
+from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.analysis.contraction import is_on_tensor_cores
 from tilefuse.scheduler.plan import Options
 

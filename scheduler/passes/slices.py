@@ -17,10 +17,10 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Element, Pointwise, Slice, is_grouped, mma_of, rebuild
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, own_element
+from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, is_plain_view, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.inlining import elements_read
-from tilefuse.scheduler.analysis.access import evaluate, is_plain_view, volume
+from tilefuse.scheduler.analysis.access import evaluate, volume
 from tilefuse.scheduler.analysis.contraction import MAX_SIBLINGS, is_on_tensor_cores, unfolded
 from tilefuse.scheduler.passes.sink_views import ViewSinker
 from tilefuse.scheduler.passes.sized import Sized

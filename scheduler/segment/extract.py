@@ -14,7 +14,7 @@ from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
 from tilefuse.scheduler.analysis.layouts import allocated_bytes
-from tilefuse.scheduler.memory_bound.pointwise import Elementwise
+from tilefuse.scheduler.memory_bound.pointwise import PointwiseAnalysis
 from tilefuse.scheduler.passes.pipeline import checked
 from tilefuse.scheduler.passes.rounding import with_casts
 from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
@@ -145,7 +145,7 @@ def _reads_before_writing(draft: _Draft) -> bool:
         return False
     if not old or len(fusion.outputs) == 1:
         return True
-    return draft.group.kind is SegmentKind.Pointwise and Elementwise(fusion).loads_everything_first()
+    return draft.group.kind is SegmentKind.Pointwise and PointwiseAnalysis(fusion).loads_everything_first()
 
 
 def _protect_old_values(cuts: Cuts, drafts: list[_Draft], inputs: Mapping[TensorView, Input]) -> list[_Draft]:
