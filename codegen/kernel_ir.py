@@ -94,7 +94,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Apply:
-    """A function of `fusion.functions`. Only "cast" and "scaled_nibble_*" take or give narrow floats."""
+    """A function of `fusion.ir.scalars`. Only "cast" and "scaled_nibble_*" take or give narrow floats."""
 
     function: str
     args: tuple[Value, ...]
@@ -102,7 +102,7 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class Predicated:
     """`condition ? value : otherwise`. Only the chosen side is evaluated."""
 
     condition: Expr
@@ -114,7 +114,7 @@ class Guarded:
         return self.value.dtype
 
 
-Value: TypeAlias = Temp | Literal | FromIndex | Load | Apply | Guarded
+Value: TypeAlias = Temp | Literal | FromIndex | Load | Apply | Predicated
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Call(Attributed):
 
 @dataclass(frozen=True)
 class For:
-    """Its bounds may differ between threads."""
+    """A counted loop. Its bounds may differ between threads."""
 
     var: Var
     stop: Expr

@@ -12,9 +12,9 @@ from tilefuse.codegen.passes.assertions import defer_assertions
 from tilefuse.codegen.passes.grid import may_wrap, wrap_grid
 from tilefuse.codegen.passes.hoist import hoist_divisions
 from tilefuse.codegen.passes.loops import build_loops
-from tilefuse.codegen.passes.pipelining import assign_roles, lower_rings, run_ahead
+from tilefuse.codegen.passes.pipelining import lower_pipelines, pipeline_loops, specialize_warps
 from tilefuse.codegen.passes.rings import make_rings
-from tilefuse.codegen.passes.synchronize import fence_wgmmas, place_ring_operations
+from tilefuse.codegen.passes.synchronize import fence_wgmmas, place_pipeline_operations
 from tilefuse.codegen.passes.tidy import bound_variables, drop_unused, fold_control, name_subexpressions
 from tilefuse.codegen.printer.kernel_text import print_body
 from tilefuse.codegen.printer.names import identifier
@@ -29,11 +29,11 @@ from tilefuse.fusion.schedule.parallel import MemoryType
 PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     build_loops,  # loop domains and inlining positions -> one nest, with a placeholder for each tensor
     fence_wgmmas,  # asynchronous MMAs get their fences and waits
-    place_ring_operations,  # shared tensors get acquire, commit, wait and release
-    select_instructions,  # placeholders -> indexed, guarded loads, stores and instructions
-    run_ahead,  # rings that their own readers fill are filled some iterations early
-    assign_roles,  # the nest is cloned for the producer warps; teams take turns
-    lower_rings,  # ring operations -> mbarriers, cp.async groups and barriers
+    place_pipeline_operations,  # shared tensors get acquire, commit, wait and release
+    select_instructions,  # placeholders -> indexed, predicated loads, stores and instructions
+    pipeline_loops,  # software pipelining: rings that their readers fill are filled some iterations early
+    specialize_warps,  # warp specialization: the nest is cloned for producer and consumer warps
+    lower_pipelines,  # ring operations -> mbarriers, cp.async groups and barriers
     defer_assertions,
     fold_control,
     hoist_divisions,

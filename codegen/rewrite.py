@@ -19,7 +19,7 @@ _OPERANDS: dict[type, tuple[str, ...]] = {
     ir.FromIndex: ("index",),
     ir.Load: ("buffer", "index"),
     ir.Apply: ("args",),
-    ir.Guarded: ("condition", "value", "otherwise"),
+    ir.Predicated: ("condition", "value", "otherwise"),
     ir.Ref: ("buffer", "index"),
     ir.Descriptor: ("start", "advance_bytes"),
     ir.Let: ("value",),
@@ -115,11 +115,11 @@ def unrolled(name: str, count: Index, make: Callable[[Expr], Iterable[ir.Stmt]])
     return (ir.For(var, algebra.expr(count), tuple(make(var)), unroll=True),)
 
 
-def guarded(condition: Expr, value: ir.Value, otherwise: ir.Value) -> ir.Value:
+def predicated(condition: Expr, value: ir.Value, otherwise: ir.Value) -> ir.Value:
     return (
         value
         if condition == TRUE
         else otherwise
         if condition == FALSE
-        else ir.Guarded(condition, value, otherwise)
+        else ir.Predicated(condition, value, otherwise)
     )

@@ -1,4 +1,4 @@
-"""Changes of dtype on NumPy arrays, with the meaning that `functions.CONVERSIONS` gives them."""
+"""Changes of dtype on NumPy arrays, with the meaning that `scalars.CONVERSIONS` gives them."""
 
 from __future__ import annotations
 

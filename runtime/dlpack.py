@@ -89,7 +89,10 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
 
 @dataclass(frozen=True)
 class Imported:
-    """Valid while `capsule` lives. The capsule is left unconsumed, so it releases the tensor by itself."""
+    """A tensor that is borrowed from another library while `capsule` lives.
+
+    The capsule is left unconsumed, so it releases the tensor by itself.
+    """
 
     capsule: object
     pointer: int

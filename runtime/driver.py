@@ -110,7 +110,7 @@ class Card:
 
     @property
     def memory_bytes_per_second(self) -> float:
-        """The peak. Data moves on both edges of the clock, which is given in kHz."""
+        """The peak bandwidth. Data moves on both edges of the clock, which is given in kHz."""
         return 2e3 * self._ask("MEMORY_CLOCK_RATE") * self._ask("GLOBAL_MEMORY_BUS_WIDTH") / 8
 
     def check_runs(self, arch: str) -> None:

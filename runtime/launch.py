@@ -173,7 +173,7 @@ class Launch:
                     self._maps.append(_MapCell(parameter, slots[buffer], offset, cell.ctypes.data))
 
     def __call__(self, slots: list[Any], stream: int) -> None:
-        """The card must be current."""
+        """Launches the kernel. The card must be current."""
         with self._lock:
             words = self._words
             for word, slot in self._pointers:

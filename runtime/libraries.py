@@ -75,20 +75,26 @@ def deliver(outputs: Iterable[int]) -> None:
 
 
 class Library(ABC):
-    """The text of an InputError from here continues a sentence that starts with the argument's name."""
+    """Reads and allocates the arrays of one library.
+
+    The text of an InputError from here continues a sentence that starts with the argument's name.
+    """
 
     has_graph_pools = False  # whether the graphs that it captures get memory of their own
 
     @abstractmethod
     def read(self, array: Any, key: list[Any], slots: list[Any]) -> None:
-        """On every call: add the address to `slots`, and to `key` what determines `describe`."""
+        """Adds the address to `slots`, and to `key` what determines `describe`. It runs on every call."""
 
     @abstractmethod
     def describe(self, array: Any) -> Tensor: ...
 
     @abstractmethod
     def allocator(self, view: View, device: int | None) -> Allocator:
-        """The view is dense. On a card, which must be current, it allocates in the current stream's order."""
+        """A function that allocates an array with this dense view.
+
+        On a card, which must be current, it allocates in the current stream's order.
+        """
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         return lambda: driver.DEFAULT_STREAM
@@ -98,7 +104,7 @@ class Library(ABC):
         return driver.is_captured(stream)
 
     def allocates_for_graph(self) -> bool:
-        """During a capture: whether the allocator knows of it, and leaves what it gives out to the graph."""
+        """Whether the allocator knows of a capture, and leaves what it gives out to the graph."""
         return False
 
     def _packed_allocator(self, view: View, device: int | None) -> Allocator:

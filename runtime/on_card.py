@@ -20,7 +20,7 @@ from tilefuse.runtime.libraries import DLPACK, Allocator, Borrowed, Foreign, Lib
 from tilefuse.runtime.views import View
 
 
-class _Region:
+class _SharedAllocation:
     """Buffers that share one allocation."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Resources(Protocol):
 
 
 class CardRunner:
-    """The first of `libraries` allocates, and its current stream runs the kernels.
+    """Runs a job on a card. The first of `libraries` allocates, and its current stream runs the kernels.
 
     `zeros` stands in for `get` of the card's `ZeroedArena`.
     """
@@ -64,7 +64,7 @@ class CardRunner:
         zeros: Callable[[int, int, bool], int] | None = None,
     ) -> None:
         self._card, self._context = card, int(card.context)
-        self._workspace, self._zeroed = _Region(), _Region()
+        self._workspace, self._zeroed = _SharedAllocation(), _SharedAllocation()
         self._launches: list[launch.Launch] = []
         self._transient: list[launch.Function] = []
         self._prepare(job)
@@ -174,7 +174,7 @@ class CardRunner:
 
 
 class CopyingRunner:
-    """Gives each host tensor a twin on the card with the same strides and as little alignment."""
+    """Runs a job on copies of host tensors, which have the same strides and as little alignment."""
 
     def __init__(self, job: Job, card: driver.Card, library: Library) -> None:
         self._job, self._card = job, card
@@ -183,32 +183,32 @@ class CopyingRunner:
         self._allocators = [library.allocator(view, None) for view in made]
 
     @contextmanager
-    def _twins(self, slots: list[Any]) -> Iterator[list[Any]]:
+    def _card_copies(self, slots: list[Any]) -> Iterator[list[Any]]:
         """The slots of the inputs and outputs on the card, with the inputs copied there."""
         job = self._job
-        twins, allocations = slots[: len(job.inputs)] + [0] * len(job.outputs), []
+        copies, allocations = slots[: len(job.inputs)] + [0] * len(job.outputs), []
         with self._card.current():
             for slot, view in enumerate([*job.inputs, *job.outputs]):
                 if view is not None and slot not in job.overwrites:
                     lead = (view.alignment - view.origin) % 16
                     allocations.append(driver.Allocation(self._card, lead + view.span))
-                    twins[slot] = allocations[-1].pointer + lead + view.origin
+                    copies[slot] = allocations[-1].pointer + lead + view.origin
             for slot, output in job.overwrites.items():
-                twins[slot] = twins[output]
+                copies[slot] = copies[output]
             for slot, view in enumerate(job.inputs):
                 if view is not None and view.span:
                     driver.call(
-                        cu.cuMemcpyHtoD, twins[slot] - view.origin, slots[slot] - view.origin, view.span
+                        cu.cuMemcpyHtoD, copies[slot] - view.origin, slots[slot] - view.origin, view.span
                     )
-            yield twins
+            yield copies
 
     def __call__(self, slots: list[Any]) -> list[Any]:
         made = [allocate() for allocate in self._allocators]
         slots += [address for _, address in made]
-        with self._twins(slots) as twins:
-            self._runner(list(twins))
+        with self._card_copies(slots) as copies:
+            self._runner(list(copies))
             for slot, view in zip(self._job.output_slots, self._job.outputs, strict=True):
-                _download(view, twins[slot], slots[slot])
+                _download(view, copies[slot], slots[slot])
         deliver(slots[len(self._job.inputs) :])
         return [array for array, _ in made]
 
@@ -219,11 +219,11 @@ def _read_elements(view: View, address: int) -> NDArray[Any]:
     return view.elements(staging.ctypes.data + view.origin).copy()
 
 
-def _download(view: View, twin: int, address: int) -> None:
+def _download(view: View, copy: int, address: int) -> None:
     if view.has_gaps:  # they are not ours to write
-        view.elements(address)[...] = _read_elements(view, twin)
+        view.elements(address)[...] = _read_elements(view, copy)
     elif view.span:
-        driver.call(cu.cuMemcpyDtoH, address - view.origin, twin - view.origin, view.span)
+        driver.call(cu.cuMemcpyDtoH, address - view.origin, copy - view.origin, view.span)
 
 
 def to_numpy(tensor: Tensor, address: int) -> NDArray[Any]:

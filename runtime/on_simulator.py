@@ -33,7 +33,7 @@ _observation: ContextVar[Observation | None] = ContextVar("observation", default
 
 @contextmanager
 def observe(**settings: Any) -> Iterator[list[Report]]:
-    """For tests: simulate with these settings of `Observation`, and collect the kernels' reports."""
+    """Simulates with these settings of `Observation`, and collects the kernels' reports, for tests."""
     observation = Observation(**settings)
     token = _observation.set(observation)
     try:

@@ -20,7 +20,7 @@ def aligned(nbytes: int) -> int:
 
 
 class ZeroedArena:
-    """Launches on one stream share a slice, as they run in turn.
+    """Zeroed scratch, with a slice for each stream. A stream's launches run in turn, so they share it.
 
     Nothing tells us when a stream has ended, so its slice is never given back, and only so many get one.
     A captured launch gets a slice of its own, because its graph may be replayed on any stream at any time.

@@ -81,7 +81,7 @@ class Bench:
         driver.call(cu.cuStreamSynchronize, self.stream)
 
     def allocator(self, view: View, device: int | None) -> Allocator:
-        """For a runner's workspace, which stays in place so that a graph holds only kernels."""
+        """An allocator for a runner's workspace, which stays in place so that a graph holds only kernels."""
         address = self._workspace(1 << view.span.bit_length())
         return lambda: (None, address)
 
@@ -117,13 +117,13 @@ class Bench:
         return Rival(lambda: driver.call(cu.cuGraphLaunch, executable, self.stream), calls)
 
     def estimate(self, runner: CardRunner, operands: Operands) -> float:
-        """Roughly the seconds of one call."""
+        """Estimates the seconds of one call."""
         return min(self.race([self.capture(runner, operands, 2)], turns=2)[0])
 
     def race(
         self, rivals: Sequence[Rival], turns: int, replays: int = 1, warm_up_replays: int = 1
     ) -> list[list[float]]:
-        """For each rival, the seconds of one call in each turn. The card never idles between turns."""
+        """Times one call of each rival in each turn. The card never idles between turns."""
         places = range(len(rivals))
         order = [n for turn in range(turns) for n in random.Random(turn).sample(places, len(places))]
         with ExitStack() as cleanup:
@@ -190,7 +190,7 @@ class Operands:
         return [first + copy * pitch for first, pitch in self._places]
 
     def whole_rotations(self, calls: int) -> int:
-        """About that many calls for a graph, such that its replays use every copy in turn."""
+        """Rounds a graph's number of calls, so that its replays use every copy in turn."""
         return self.copies * max(1, min(math.ceil(calls / self.copies), MAX_GRAPH_CALLS // self.copies))
 
     def graph_calls(self, seconds_per_call: float) -> int:

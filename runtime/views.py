@@ -57,7 +57,7 @@ class View:
 
     @staticmethod
     def dense(shape: tuple[int, ...], dtype: DataType, order: tuple[int, ...] | None = None) -> View:
-        """`order` lists the axes from outermost to innermost. By default it is row-major."""
+        """A view without gaps. `order` lists the axes from the outermost, and is row-major by default."""
         if dtype.is_packed and shape:
             axis = len(shape) - 1 if order is None else order[-1]
             strides = View.dense(halved(shape, axis), dtype.stored, order).strides

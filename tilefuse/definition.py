@@ -18,7 +18,7 @@ from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import DefinitionError, InputError, ScheduleError
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import building, require_current
-from tilefuse.fusion.ops.hints import explaining_habits
+from tilefuse.fusion.ops.hints import error_hints
 from tilefuse.fusion.text import parser, printer
 from tilefuse.fusion.text.listing import Input, Listing
 from tilefuse.options import Options
@@ -96,7 +96,7 @@ class FusionDefinition:
             )
         self._block = ExitStack()
         self._block.enter_context(building(self._listing.fusion, self._listing.recording))
-        self._block.enter_context(explaining_habits())
+        self._block.enter_context(error_hints())
         return self
 
     def __exit__(self, *exception: Any) -> None:

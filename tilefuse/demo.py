@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.output or Path(tempfile.mkdtemp(prefix="tilefuse-"))
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{kernel.name}.cu" for kernel in program.kernels]
-    outputs.check(outputs.Output(path, signature=_SIGNATURE) for path in paths)
+    outputs.check(outputs.OutputFile(path, signature=_SIGNATURE) for path in paths)
 
     print(f"gelu(x @ w.T + bias) in bfloat16, with x [{m}, {k}] and w [{n}, {k}]\n")
     for kernel, path in zip(program.kernels, paths, strict=True):

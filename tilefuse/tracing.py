@@ -23,7 +23,7 @@ from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.ops.context import building, require_current
-from tilefuse.fusion.ops.hints import explaining_habits
+from tilefuse.fusion.ops.hints import error_hints
 from tilefuse.fusion.ops.promotion import is_weak
 from tilefuse.guards.libraries import is_torch
 from tilefuse.result_order import Order, ResultOrders
@@ -143,7 +143,7 @@ class Trace:
         self.is_stale: Callable[[], str | None] = type(None)
         with building(self.fusion):
             try:
-                with explaining_habits(), showing(self._classes if source.function else None):
+                with error_hints(), showing(self._classes if source.function else None):
                     returned = source(*call.args, **call.kwargs)
             except DefinitionError as error:
                 if source.is_known_valid:

@@ -57,7 +57,7 @@ class Context:
         return self._positions[tv]
 
     def is_valid(self, tv: TensorView, at: Position, among: set[IterDomain] | None = None) -> Expr:
-        """Whether the position is a real element, and not the overhang of a tile, on all axes or on some."""
+        """The predicate that a position is a real element, and not a tile's overhang, on all axes or some."""
         conditions = [step.valid(at) for step in tv.transforms if among is None or step.inputs[0] in among]
         if tv.window is not None and among is None:
             conditions += [algebra.within(at[axis], axis.extent) for axis in tv.axes if not axis.is_broadcast]

@@ -25,8 +25,8 @@ Digits = list[tuple[int, int]]  # (stride, extent) pairs
 
 
 @dataclass(frozen=True)
-class Crew:
-    """The threads that run one iteration of a tensor's loops: the producer warps, or one other team."""
+class WarpRole:
+    """The warps that run one iteration of a tensor's loops: the producer warps, or one team of consumers."""
 
     threads: int
     thread: Expr  # this thread's number among them
@@ -37,12 +37,12 @@ class Crew:
 
 
 @dataclass(frozen=True)
-class Group:
-    """The threads that share one copy of a shared buffer."""
+class BarrierScope:
+    """The threads that share one copy of a shared buffer, and so meet at one barrier."""
 
     threads: int
-    count: int  # of such groups in the role
-    number: Expr  # of this thread's group
+    count: int  # of such scopes in the warp role
+    number: Expr  # of this thread's scope
     thread: Expr  # this thread's number in it
 
 
@@ -121,7 +121,7 @@ class Geometry:
         self.rank = self._named("rank", block % self.cluster)
         self.warp = thread // WARP_THREADS
         self.team: Expr = ZERO
-        self.compute = self.producer = Crew(self.threads, thread)
+        self.compute = self.producer = WarpRole(self.threads, thread)
         if self.role or self.teams > 1 or any(map(uses_wgmma, tensors)):
             # Roles and descriptors are cheapest when the compiler knows that they are the same for a warp.
             self.warp = Var("block_warp", self.threads // WARP_THREADS)
@@ -130,10 +130,10 @@ class Geometry:
             computing = self.warp - self.producer_warps
             self.team = self._named("team", computing // team_warps, self.teams)
             warp = self._named("warp", computing % team_warps, team_warps)
-            self.compute = Crew(team_warps * WARP_THREADS, warp * WARP_THREADS + lane)
+            self.compute = WarpRole(team_warps * WARP_THREADS, warp * WARP_THREADS + lane)
         if self.role:
             producer_thread = self._named("producer_thread", thread, self.role.warps * WARP_THREADS)
-            self.producer = Crew(self.role.warps * WARP_THREADS, producer_thread)
+            self.producer = WarpRole(self.role.warps * WARP_THREADS, producer_thread)
         self._barriers: dict[tuple[bool, int], int] = {}
         self._next_barrier = 1
 
@@ -172,7 +172,7 @@ class Geometry:
         self.prologue += (Let(var, value),)
         return var
 
-    def crew(self, tv: TensorView) -> Crew:
+    def warp_role(self, tv: TensorView) -> WarpRole:
         return self.producer if tv in self.produced else self.compute
 
     def loop_position(self, tv: TensorView, thread: Expr | None = None) -> Position:
@@ -181,7 +181,9 @@ class Geometry:
         for axis in tv.loop:
             match tv.parallel_type(axis):
                 case Threads(stride):
-                    at[axis] = (self.crew(tv).thread if thread is None else thread) // stride % axis.extent
+                    at[axis] = (
+                        (self.warp_role(tv).thread if thread is None else thread) // stride % axis.extent
+                    )
                 case Ranks(stride):
                     at[axis] = self.rank // stride % axis.extent
                 case Multicast(rank):
@@ -197,8 +199,8 @@ class Geometry:
         return at
 
     def is_writer(self, tv: TensorView) -> Expr:
-        """Of the threads that compute the same element of a tensor in memory, whether this one stores it."""
-        mine = _first_replica(self.crew(tv).thread, digits(tv, Threads))
+        """Whether this thread stores the element, among those that compute the same one for memory."""
+        mine = _first_replica(self.warp_role(tv).thread, digits(tv, Threads))
         if tv.memory_type is not MemoryType.Global:
             return mine
         takes_turns = any(isinstance(tv.parallel_type(axis), Turns) for axis in tv.loop)
@@ -206,20 +208,20 @@ class Geometry:
         cluster = algebra.less(self.cluster_number, 1) if grid_axis(tv) is None else TRUE
         return algebra.all_of([mine, team, cluster, _first_replica(self.rank, digits(tv, Ranks))])
 
-    def group(self, tv: TensorView, threads: int | None = None) -> Group:
-        """Who shares the tensor's buffer: a team, or whole warps of one if thread loops enclose it."""
-        crew = self.crew(tv)
+    def barrier_scope(self, tv: TensorView, threads: int | None = None) -> BarrierScope:
+        """The threads that share the tensor's buffer: a team, or whole warps of one inside thread loops."""
+        warp_role = self.warp_role(tv)
         if threads is None:
             threads = max(map(self._sharers, tv.pipeline.tensors if tv.pipeline else [tv]))
-        if crew.threads % threads:
-            threads = crew.threads
-        per_team, teams = crew.threads // threads, 1 if tv in self.produced else self.teams
-        number = (self.team if teams > 1 else ZERO) * per_team + crew.thread // threads
-        return Group(threads, teams * per_team, number, crew.thread % threads)
+        if warp_role.threads % threads:
+            threads = warp_role.threads
+        per_team, teams = warp_role.threads // threads, 1 if tv in self.produced else self.teams
+        number = (self.team if teams > 1 else ZERO) * per_team + warp_role.thread // threads
+        return BarrierScope(threads, teams * per_team, number, warp_role.thread % threads)
 
     def _sharers(self, tv: TensorView) -> int:
         """How many neighboring threads include all that touch one copy of the tensor's buffer."""
-        everyone = self.crew(tv).threads
+        everyone = self.warp_role(tv).threads
         outer = digits(tv, Threads, tv.window.outer if tv.window else ())
         if not outer:
             return everyone
@@ -233,18 +235,18 @@ class Geometry:
         is_apart = threads % WARP_THREADS == 0 and threads % outer[0][0] == 0 and _reach(inner) <= threads
         return threads if is_apart and not replicas_read else everyone
 
-    def barrier(self, group: Group, *, in_producer: bool = False) -> Call:
+    def barrier(self, scope: BarrierScope, *, in_producer: bool = False) -> Call:
         """The cheapest barrier for these threads."""
-        if group.threads == WARP_THREADS:
+        if scope.threads == WARP_THREADS:
             return Call(ptx.WarpSync())
-        if group.threads == self.threads:
+        if scope.threads == self.threads:
             return Call(ptx.BlockSync())
-        if (in_producer, group.threads) not in self._barriers:
-            self._barriers[in_producer, group.threads] = self._next_barrier
-            self._next_barrier += group.count
+        if (in_producer, scope.threads) not in self._barriers:
+            self._barriers[in_producer, scope.threads] = self._next_barrier
+            self._next_barrier += scope.count
         if self._next_barrier > NAMED_BARRIERS:
             raise ScheduleError(
                 f"The schedule needs more than {NAMED_BARRIERS} barriers. Use fewer, larger groups."
             )
-        first = self._barriers[in_producer, group.threads]
-        return Call(ptx.NamedSync(), (group.number + first, algebra.expr(group.threads)))
+        first = self._barriers[in_producer, scope.threads]
+        return Call(ptx.NamedSync(), (scope.number + first, algebra.expr(scope.threads)))

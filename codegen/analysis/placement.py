@@ -67,7 +67,10 @@ def uses_wgmma(tv: TensorView) -> bool:
 
 
 class Placement:
-    """Outputs and inlined tensors are placed. Every other tensor is computed where it is used."""
+    """Finds the tensors that have loops: outputs and inlined ones.
+
+    Others are computed where they are used.
+    """
 
     def __init__(self, fusion: Fusion) -> None:
         tensors, outputs, live = fusion.tensors, set(fusion.outputs), set(backward_slice(fusion.outputs))

@@ -42,7 +42,10 @@ def _will_be_rounded(tv: TensorView) -> bool:
 
 
 def stored_dtype(tv: TensorView) -> DataType:
-    """Storage must not add a rounding, or a schedule would change results."""
+    """The type in which an inlined tensor is held.
+
+    Storage must not add a rounding, or a schedule would change results.
+    """
     narrow = tv.dtype is not tv.dtype.compute and (_is_rounded(tv) or _will_be_rounded(tv))
     return tv.dtype if narrow else tv.dtype.compute
 
@@ -160,7 +163,10 @@ class OnChip:
         return slot * self.slot_size + copy * self.copy_size + inside
 
     def read_offset(self, at: Position, reader: TensorView) -> Expr:
-        """Like `offset`, and for registers it proves that the element is this thread's."""
+        """The offset at which a reader finds an element.
+
+        For registers, it proves that it is this thread's.
+        """
         if self.tv.memory_type is MemoryType.Shared:
             return self.offset(at)
         offset, kinds = self.offset(at), ((axis, self.tv.parallel_type(axis)) for axis in self.loops)
@@ -172,7 +178,7 @@ class OnChip:
                     holders.append((digit.stride, algebra.expr(digit.extent), value))
                 else:
                     offset += value * digit.stride
-        thread = self.geometry.crew(reader).thread
+        thread = self.geometry.warp_role(reader).thread
         same_role = (reader in self.geometry.produced) == (self.tv in self.geometry.produced)
         if not same_role or any(thread // stride % extent != value for stride, extent, value in holders):
             raise refuse(

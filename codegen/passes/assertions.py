@@ -10,9 +10,9 @@ from tilefuse.fusion.dtypes import DataType
 
 
 def defer_assertions(body: Body, _: Context) -> Body:
-    """Each thread notes whether its checks held, and reports once.
+    """Has each thread note whether its checks held, and report once.
 
-    A call between two loads would keep the second from starting early. The loads are guarded anyway.
+    A call between two loads would keep the second from starting early. The loads are predicated anyway.
     """
     flags: dict[ptx.Assert, Temp] = {}
 

@@ -1,12 +1,12 @@
-"""Gives an unrolled nest a second version, without its masks, for the tiles that have no overhang."""
+"""Loop versioning: gives an unrolled nest a copy without predicates, for tiles that have no overhang."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefuse.codegen.kernel_ir import Body, For, Guarded, Let, Stmt, Store
+from tilefuse.codegen.kernel_ir import Body, For, Let, Predicated, Stmt, Store
 from tilefuse.codegen.passes.tidy import bound_variables
-from tilefuse.codegen.rewrite import expand, guarded, map_indices, walk, when
+from tilefuse.codegen.rewrite import expand, map_indices, predicated, walk, when
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Less
 
@@ -25,22 +25,29 @@ def _everywhere(condition: Expr, loops: list[For]) -> Expr | None:
 def with_interior(nest: Body) -> Body:
     loops, bound = [stmt for stmt in walk(nest) if isinstance(stmt, For)], bound_variables(nest)
     values = (stmt.value for stmt in walk(nest) if isinstance(stmt, Let | Store))
-    masks = (
-        part for value in values if isinstance(value, Guarded) for part in algebra.conjuncts(value.condition)
+    predicates = (
+        part
+        for value in values
+        if isinstance(value, Predicated)
+        for part in algebra.conjuncts(value.condition)
     )
-    tests = {mask: _everywhere(mask, loops) for mask in masks}
-    known = {mask: test for mask, test in tests.items() if test is not None and test.vars.isdisjoint(bound)}
+    tests = {predicate: _everywhere(predicate, loops) for predicate in predicates}
+    known = {
+        predicate: test
+        for predicate, test in tests.items()
+        if test is not None and test.vars.isdisjoint(bound)
+    }
     if not known:
         return nest
 
-    def unmasked(e: Expr) -> Expr:
+    def unpredicated(e: Expr) -> Expr:
         parts = algebra.conjuncts(e) if any(node in known for node in e.walk()) else ()
         return algebra.all_of(p for p in parts if p not in known) if any(p in known for p in parts) else e
 
     def visit(stmt: Stmt) -> list[Stmt]:
-        stmt = map_indices(stmt, unmasked)
-        if isinstance(stmt, Let | Store) and isinstance(value := stmt.value, Guarded):
-            return [replace(stmt, value=guarded(value.condition, value.value, value.otherwise))]
+        stmt = map_indices(stmt, unpredicated)
+        if isinstance(stmt, Let | Store) and isinstance(value := stmt.value, Predicated):
+            return [replace(stmt, value=predicated(value.condition, value.value, value.otherwise))]
         return [stmt]
 
     return when(algebra.all_of(known.values()), expand(nest, visit), nest)

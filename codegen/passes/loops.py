@@ -53,8 +53,8 @@ class Exchange(Pending):
 
 
 @dataclass(frozen=True, eq=False)
-class Masked(Pending):
-    """Unrolled work on a tile in registers. Most tiles need none of its masks."""
+class PredicatedTile(Pending):
+    """Unrolled, predicated work on a tile in registers. Most tiles need none of its predicates."""
 
     body: Body
 
@@ -90,7 +90,7 @@ def build_loops(_: Body, context: Context) -> Body:
 
 
 def _loop_id(tv: TensorView, level: int) -> tuple[int, IterDomain | None]:
-    """Equal for two tensors that are in the same loop at this level."""
+    """A key that is equal for two tensors in the same loop at this level."""
     axis = tv.loop[level] if level < len(tv.loop) else None
     if axis is None or isinstance(tv.parallel_type(axis), Tile):
         return id(tv), None
@@ -164,7 +164,7 @@ def _groups(tensors: list[TensorView], level: int, context: Context) -> list[lis
         )
 
     def urgency(n: int) -> tuple[bool, bool, int]:
-        """Loads go first, those from global memory above all, so that other work hides their latency."""
+        """Ranks loads first, those from global memory above all, so that other work hides their latency."""
         is_load = all(tv.window is not None and copy_kind(tv) for tv in groups[n])
         return not is_load, is_load and any(context.placement.sources[tv] for tv in groups[n]), n
 
@@ -190,7 +190,7 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
         rest = (Exchange(shared, rest),)
     for stored in _starting_at(group, level):
         if len(group) == 1 and (_folds_a_tile(stored) or _is_prologue(stored, context)):
-            body = (Masked(body),)
+            body = (PredicatedTile(body),)
         if stored.memory_type is MemoryType.Shared or stored.pipeline is not None:
             body = (Fill(stored, body),)
         if stored.reduction_axes:

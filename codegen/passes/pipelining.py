@@ -1,4 +1,4 @@
-"""Passes that let a ring's two ends drift apart: in the same warps by running ahead, or in different ones."""
+"""Software pipelining and warp specialization: the two ways in which loads run ahead of their readers."""
 
 from __future__ import annotations
 
@@ -41,16 +41,16 @@ def _produce(stmt: Produce, condition: Expr = TRUE) -> Body:
     return attributed(body, *ring.pipeline.tensors)
 
 
-def run_ahead(body: Body, context: Context) -> Body:
-    """Fill the first slots before a ring's loop, and in iteration i the slot of iteration i + lookahead."""
+def pipeline_loops(body: Body, context: Context) -> Body:
+    """Fills the first slots before a pipeline's loop, and in iteration i the slot of i + lookahead."""
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For):
             for inner in stmt.body:
                 if isinstance(inner, Produce) and inner.ring.lookahead:
-                    head, stmt = _run_ahead(stmt, inner, context)
-                    result += run_ahead(head, context)
-        result.append(map_bodies(stmt, lambda inner: run_ahead(inner, context)))
+                    head, stmt = _pipeline_loop(stmt, inner, context)
+                    result += pipeline_loops(head, context)
+        result.append(map_bodies(stmt, lambda inner: pipeline_loops(inner, context)))
     return tuple(result)
 
 
@@ -70,7 +70,7 @@ def _without(loop: For, produce: Produce, context: Context) -> tuple[Body, list[
     return declared, [stmt for stmt in loop.body if stmt is not produce and stmt not in declared]
 
 
-def _run_ahead(loop: For, produce: Produce, context: Context) -> tuple[Body, For]:
+def _pipeline_loop(loop: For, produce: Produce, context: Context) -> tuple[Body, For]:
     ring = produce.ring
     for tv in ring.pipeline.tensors:
         for source in context.placement.sources[tv]:
@@ -82,12 +82,12 @@ def _run_ahead(loop: For, produce: Produce, context: Context) -> tuple[Body, For
     place = _step(body, ring, "advance" if ring.fills_last else "wait") + 1
     body[place:place] = _fill(produce, loop, loop.var + ring.lookahead)
     head = declared + unrolled("stage", ring.lookahead, lambda stage: _fill(produce, loop, stage))
-    more, body = _carry_over(loop, body, ring, context)
+    more, body = _rotate_loop(loop, body, ring, context)
     return head + more, replace(loop, body=tuple(body))
 
 
-def _carry_over(outer: For, body: list[Stmt], ring: Ring, context: Context) -> tuple[Body, list[Stmt]]:
-    """Let a double buffer in registers, which an inner loop fills from `ring`, run ahead across iterations.
+def _rotate_loop(outer: For, body: list[Stmt], ring: Ring, context: Context) -> tuple[Body, list[Stmt]]:
+    """Rotates the loop, so that a double buffer in registers, filled from `ring`, runs ahead across it.
 
     Its first slot is filled in the last step of the iteration before. The ring's wait moves there too, so
     the work of that step hides both the barrier and the loads. The ring's own copies stay together at the
@@ -133,7 +133,7 @@ def _waits(body: Body, loops: Expr = ONE) -> Iterator[tuple[BarrierRing, Expr]]:
 
 
 def _take_turns(body: Body, context: Context) -> Body:
-    """Give each iteration of a Turns loop to one team.
+    """Gives each iteration of a Turns loop to one team of consumer warps (ping-pong).
 
     A token passes from team to team around their reads of the producer's rings. Without it a team could be a
     whole lap early, which one parity bit cannot tell from being on time.
@@ -184,7 +184,7 @@ def _producer_part(body: Body) -> Iterator[Stmt]:
 
 
 def _register_split(context: Context) -> tuple[Body, Body]:
-    """The producer gives up registers, and the other warps share them out."""
+    """The `setmaxnreg` calls by which the producer gives its registers to the consumers."""
     geometry, role = context.geometry, context.geometry.role
     if role is None or role.registers is None:
         return (), ()
@@ -212,7 +212,7 @@ def _with_state(body: Body, rings: list[Ring], draining: list[Ring]) -> Body:
     )
 
 
-def assign_roles(body: Body, context: Context) -> Body:
+def specialize_warps(body: Body, context: Context) -> Body:
     """Clone the loop nest for the producer warps and for the others, each without the other's statements."""
     geometry = context.geometry
     filled = [ring for ring in context.rings if ring.pipeline.tensors[0] in geometry.produced]
@@ -237,7 +237,7 @@ def assign_roles(body: Body, context: Context) -> Body:
     )
 
 
-def lower_rings(body: Body, context: Context) -> Body:
+def lower_pipelines(body: Body, context: Context) -> Body:
     """Replace ring operations by instructions, and set up their barriers."""
 
     def visit(stmt: Stmt) -> Iterable[Stmt]:

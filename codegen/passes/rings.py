@@ -1,4 +1,4 @@
-"""Circular buffers as objects: what acquire, commit, wait and release mean for each way of filling a slot.
+"""Lowered pipelines: what acquire, commit, wait and release mean for each way of filling a ring buffer.
 
 Every shared tensor is in a ring, of one stage if the schedule gave it none. A ring's slot and phase live as
 long as the kernel, so one tile's iterations follow the last one's without a gap.
@@ -27,7 +27,7 @@ def _advance(slot: Expr, stages: int, phase: Var | None = None) -> Body:
 
 
 class Ring:
-    """Registers, whose slots are static and need no synchronization. The base of the other rings."""
+    """The ring buffer of a `Pipeline`. This base class lies in registers, and needs no synchronization."""
 
     def __init__(self, pipeline: Pipeline, context: Context) -> None:
         first = pipeline.tensors[0]
@@ -36,7 +36,7 @@ class Ring:
         self.readers = list(
             dict.fromkeys(r for tv in pipeline.tensors for r in context.placement.readers[tv])
         )
-        self.group = self.geometry.group(first)
+        self.group = self.geometry.barrier_scope(first)
         self.has_producer = pipeline.producer is not None
         loops = [a for a in first.loop[: first.depth] if isinstance(first.parallel_type(a), Loop | Turns)]
         self.repeats = any(not axis.is_broadcast for axis in loops)
@@ -53,7 +53,7 @@ class Ring:
         return self.stages - 1 - self.in_flight if self.loop and not self.has_producer else 0
 
     def setup(self) -> Body:
-        """Run by one thread, before all else."""
+        """The statements that one thread runs before all else."""
         return ()
 
     def declare(self) -> Body:
@@ -85,7 +85,7 @@ class Ring:
         return _advance(self.cursor.read, self.stages) if self.counts_slots else ()
 
     def drain(self) -> Body:
-        """Run by the filling warps before they exit."""
+        """The statements that the filling warps run before they exit."""
         return ()
 
     @property
@@ -104,7 +104,7 @@ class Ring:
 
 
 class ThreadRing(Ring):
-    """Filled by the threads that read it. When it runs ahead, one barrier serves as both wait and acquire."""
+    """A ring that its readers fill. When it runs ahead, one barrier serves as both wait and acquire."""
 
     def acquire(self) -> Body:
         needed = self.lookahead == 0 and self.repeats and self.stages - self.in_flight < 2
@@ -119,7 +119,7 @@ class ThreadRing(Ring):
 
 
 class StoreRing(ThreadRing):
-    """Filled by threads and read by TMA stores, which the storing thread counts in groups."""
+    """A ring that threads fill and TMA stores read, which the storing thread counts in groups."""
 
     lookahead = 0
 
@@ -147,7 +147,7 @@ class StoreRing(ThreadRing):
 
 
 class BarrierRing(Ring):
-    """Filled by TMA or by producer warps. Each slot has a `full` and an `empty` mbarrier."""
+    """A ring that TMA or producer warps fill. Each slot has a `full` and an `empty` mbarrier."""
 
     fills_last = True
 

@@ -94,8 +94,11 @@ def fence_wgmmas(body: Body, context: Context) -> Body:
 
 
 def _needs_free_registers(acc: TensorView, context: Context) -> bool:
-    """ptxas cannot tell that a tile's first wgmma ignores the accumulator, and so keeps the last tile's alive
-    through the epilogue. Zeroing it lets tensors that are held there take its registers."""
+    """Whether to zero a large accumulator, so that ptxas can reuse its registers between tiles.
+
+    ptxas cannot tell that a tile's first wgmma ignores the accumulator, and so keeps the last tile's alive
+    through the epilogue. Zeroing it lets tensors that are held there take its registers.
+    """
     readers = context.placement.readers[acc]
     is_held = any(r.memory_type is MemoryType.Local and not r.reduction_axes for r in readers)
     return is_held and context.on_chip[acc].buffer.size > ROOMY_ACCUMULATOR
@@ -119,7 +122,7 @@ def _after_wgmmas(body: Body, position: int) -> int:
     return position
 
 
-def place_ring_operations(body: Body, context: Context) -> Body:
+def place_pipeline_operations(body: Body, context: Context) -> Body:
     for ring in context.rings:
         body = _place(body, ring, None)
     return body

@@ -46,7 +46,7 @@ class _IndexWriter(printer.Writer):
         return f"{function}((i64){self.write(a, ATOM)}, (i64){self.write(b, ATOM)})", ATOM
 
     def division(self, e: FloorDiv | Mod) -> tuple[str, int]:
-        """C rounds toward zero, but shifts and masks round down."""
+        """Writes a division that rounds down. C's rounds toward zero, but shifts and masks round down."""
         is_quotient = isinstance(e, FloorDiv)
         if isinstance(e.b, Const) and e.b.value.bit_count() == 1:
             if is_quotient:
@@ -61,7 +61,7 @@ class _IndexWriter(printer.Writer):
 
 
 def _bare(text: str) -> str:
-    """Without parentheses around the whole."""
+    """The text without parentheses around the whole."""
     depth = 0
     for c in text[:-1]:
         depth += (c == "(") - (c == ")")
@@ -88,7 +88,7 @@ class _Printer:
                 return f"({dtype.short}){self.indices.write(index, ATOM)}"
             case ir.Load(buffer, index):
                 return f"{self.names[buffer]}[{self.indices.write(index)}]"
-            case ir.Guarded(condition, chosen, otherwise):
+            case ir.Predicated(condition, chosen, otherwise):
                 test = self.indices.write(condition, printer.OR)
                 return f"({test} ? {self.value(chosen)} : {self.value(otherwise)})"
             case ir.Apply("cast", (operand,), dtype):

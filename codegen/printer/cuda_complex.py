@@ -54,7 +54,7 @@ def pair(real: str, imaginary: str, part: DataType) -> str:
 
 
 def cast(operand: str, source: DataType, target: DataType) -> str:
-    """To a complex type, or from one to a bool."""
+    """Writes a cast to a complex type, or from one to a bool."""
     if target is DataType.Bool:
         return f"complex_ne({operand}, {source.short}{{}})"
     if source.kind is Kind.Complex:

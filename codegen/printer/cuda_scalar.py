@@ -24,7 +24,7 @@ def _narrow_float(name: str, bits: int, widen: str, narrow: str) -> dict[str, st
 
 
 def _to_16_bits(name: str) -> str:
-    """The instruction for a pair is four times as fast as that for one value."""
+    """Writes a cast to a 16-bit float by the instruction for a pair, which is four times as fast."""
     return f'u32 r;\n  asm("cvt.rn.{name}x2.f32 %0, %1, %1;" : "=r"(r) : "f"(x));\n  return {{(u16)r}};'
 
 
@@ -63,7 +63,10 @@ def _float_pair(name: str) -> str:
 
 
 def _integer_pair(name: str, ptx: str) -> str:
-    """From sm_86 on this is one instruction, which also takes in a `round` just before it."""
+    """Writes a cast of two floats to 8-bit integers.
+
+    From sm_86 on this is one instruction, which also takes in a `round` just before it.
+    """
     return f"""{FUNCTION} u16 to_{name}x2(f32 low, f32 high) {{
   u32 r;
   asm("cvt.pack.sat.{ptx}.s32.b32 %0, %1, %2, 0;"

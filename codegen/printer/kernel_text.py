@@ -27,7 +27,7 @@ def _text(node: ir.Argument | ir.Special) -> str:
             return f"&{buffer.name}[{index}]"
         case ir.Apply(function, args, dtype):
             return f"{function}.{dtype.short}({', '.join(map(_text, args))})"
-        case ir.Guarded(condition, value, otherwise):
+        case ir.Predicated(condition, value, otherwise):
             return f"({_text(value)} if {condition} else {_text(otherwise)})"
         case ir.Descriptor(start, fields, advance):
             return f"descriptor({_text(start)}, {fields:#x}, advance={advance})"

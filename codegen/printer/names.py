@@ -21,7 +21,7 @@ _MAX_LENGTH = 160
 
 
 def identifier(name: str) -> str:
-    """ASCII letters, digits and single underscores, starting with a letter."""
+    """The name in ASCII letters, digits and single underscores, starting with a letter."""
     letters = unicodedata.normalize("NFKD", name.replace("ß", "ss"))
     plain = "".join(c for c in letters if not unicodedata.combining(c))
     word = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_")[:_MAX_LENGTH]

@@ -13,7 +13,7 @@ from tilefuse.fusion.ir.nodes import Assertion
 
 @dataclass(frozen=True)
 class Assert(Instruction):
-    """(holds). Unless it holds, the driver prints the message and fails every later call.
+    """Takes (holds), and unless that holds, has the driver print the message and fail every later call.
 
     This is a function call, and ptxas serializes the wgmmas of a kernel that has one.
     """

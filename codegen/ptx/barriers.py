@@ -9,7 +9,7 @@ from tilefuse.codegen.ptx.instruction import Instruction, asm_statement
 
 @dataclass(frozen=True)
 class WarpSync(Instruction):
-    """()"""
+    """Synchronizes a warp."""
 
     def body(self) -> str:
         return "__syncwarp();"
@@ -17,7 +17,7 @@ class WarpSync(Instruction):
 
 @dataclass(frozen=True)
 class BlockSync(Instruction):
-    """(): all threads of the block, on barrier 0."""
+    """Synchronizes all threads of the block, on barrier 0."""
 
     def body(self) -> str:
         return "__syncthreads();"
@@ -25,7 +25,7 @@ class BlockSync(Instruction):
 
 @dataclass(frozen=True)
 class NamedSync(Instruction):
-    """(barrier, threads): barriers are numbered 1 to 15."""
+    """Synchronizes on a named barrier, numbered 1 to 15. Takes (barrier, threads)."""
 
     parameters = "int barrier, int threads"
     code = "bar.sync %0, %1;"
@@ -34,28 +34,28 @@ class NamedSync(Instruction):
 
 @dataclass(frozen=True)
 class ClusterSync(Instruction):
-    """(): all threads of the cluster, with release and acquire."""
+    """Synchronizes all threads of the cluster, with release and acquire."""
 
     code = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
 @dataclass(frozen=True)
 class FenceProxyAsync(Instruction):
-    """(): orders ordinary accesses to shared memory before those of TMA and wgmma."""
+    """Orders ordinary accesses to shared memory before those of TMA and wgmma."""
 
     code = "fence.proxy.async.shared::cta;"
 
 
 @dataclass(frozen=True)
 class FenceBarrierInit(Instruction):
-    """(): publishes initialized mbarriers to TMA and to the cluster."""
+    """Publishes initialized mbarriers to TMA and to the cluster."""
 
     code = "fence.mbarrier_init.release.cluster;"
 
 
 @dataclass(frozen=True)
 class BarrierInit(Instruction):
-    """(mbarrier, arrivals)"""
+    """Initializes an mbarrier. Takes (mbarrier, arrivals)."""
 
     parameters = "i64* bar, int arrivals"
     code = "mbarrier.init.shared::cta.b64 [%0], %1;"
@@ -64,7 +64,7 @@ class BarrierInit(Instruction):
 
 @dataclass(frozen=True)
 class BarrierArrive(Instruction):
-    """(mbarrier)"""
+    """Arrives on an mbarrier. Takes (mbarrier)."""
 
     parameters = "i64* bar"
     code = "mbarrier.arrive.shared::cta.b64 _, [%0];"
@@ -73,7 +73,7 @@ class BarrierArrive(Instruction):
 
 @dataclass(frozen=True)
 class BarrierArriveAt(Instruction):
-    """(mbarrier, rank): arrives on that block's copy. It frees a slot, and does not publish data."""
+    """Arrives on another block's mbarrier, to free a slot. It publishes no data. Takes (mbarrier, rank)."""
 
     parameters = "i64* bar, int rank"
     code = "{{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}}"
@@ -82,7 +82,7 @@ class BarrierArriveAt(Instruction):
 
 @dataclass(frozen=True)
 class BarrierExpect(Instruction):
-    """(mbarrier, bytes): arrives, and makes the phase wait for that many more bytes."""
+    """Arrives, and makes the phase wait for more bytes. Takes (mbarrier, bytes)."""
 
     parameters = "i64* bar, int bytes"
     code = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -91,7 +91,7 @@ class BarrierExpect(Instruction):
 
 @dataclass(frozen=True)
 class BarrierWait(Instruction):
-    """(mbarrier, parity): returns once the current phase's parity differs from `parity`."""
+    """Waits until the current phase's parity differs from `parity`. Takes (mbarrier, parity)."""
 
     parameters = "i64* bar, int parity"
     code = "{{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}}"
@@ -100,7 +100,7 @@ class BarrierWait(Instruction):
 
 @dataclass(frozen=True)
 class SetRegisters(Instruction):
-    """(): `setmaxnreg`, by a whole warpgroup. `change` is "inc" or "dec"."""
+    """Changes a whole warpgroup's registers by `setmaxnreg`. `change` is "inc" or "dec"."""
 
     change: str
     count: int
@@ -109,14 +109,14 @@ class SetRegisters(Instruction):
 
 @dataclass(frozen=True)
 class WaitForPriorGrid(Instruction):
-    """(): under dependent launch, no thread may touch global memory before this."""
+    """Waits for the kernel ahead. Under dependent launch, no thread may touch global memory sooner."""
 
     code = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
 
 
 @dataclass(frozen=True)
 class CountArrival(Instruction):
-    """(counter, last) -> old: adds 1 to a global Int32, or resets it to 0 if it holds `last`.
+    """Adds 1 to a global Int32, or resets it to 0 if it holds `last`. Takes (counter, last), gives the old.
 
     It releases and acquires for the whole GPU.
     """

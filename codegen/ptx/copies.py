@@ -9,7 +9,7 @@ from tilefuse.codegen.ptx.instruction import Instruction, asm_statement, slots
 
 @dataclass(frozen=True)
 class PrefetchTensorMap(Instruction):
-    """(map)"""
+    """Prefetches a TMA descriptor. Takes (map)."""
 
     parameters = "const TensorMap& map"
     code = "prefetch.tensormap [%0];"
@@ -18,7 +18,10 @@ class PrefetchTensorMap(Instruction):
 
 @dataclass(frozen=True)
 class TmaLoad(Instruction):
-    """(shared, map, mbarrier, *coordinates, *im2col offsets, multicast mask), innermost axis first."""
+    """Loads a box by TMA.
+
+    Takes (shared, map, mbarrier, *coordinates, *im2col offsets, multicast mask), innermost axis first.
+    """
 
     rank: int
     im2col: bool = False
@@ -44,7 +47,7 @@ class TmaLoad(Instruction):
 
 @dataclass(frozen=True)
 class TmaStore(Instruction):
-    """(map, shared, *coordinates)"""
+    """Stores a box by TMA. Takes (map, shared, *coordinates)."""
 
     rank: int
 
@@ -60,14 +63,14 @@ class TmaStore(Instruction):
 
 @dataclass(frozen=True)
 class TmaStoreCommit(Instruction):
-    """(): closes this thread's group of TMA stores."""
+    """Closes this thread's group of TMA stores."""
 
     code = "cp.async.bulk.commit_group;"
 
 
 @dataclass(frozen=True)
 class TmaStoreWait(Instruction):
-    """(): waits until all but `pending` of this thread's groups have read their shared memory."""
+    """Waits until all but `pending` of this thread's groups have read their shared memory."""
 
     pending: int
     code = "cp.async.bulk.wait_group.read {pending};"
@@ -75,7 +78,7 @@ class TmaStoreWait(Instruction):
 
 @dataclass(frozen=True)
 class CpAsync(Instruction):
-    """(shared, global, valid): copies 4, 8 or 16 bytes. Where not valid it reads nothing and writes zeros."""
+    """Copies 4, 8 or 16 bytes, or writes zeros where not valid. Takes (shared, global, valid)."""
 
     bytes: int
     parameters = "void* to, const void* from, bool valid"
@@ -87,14 +90,14 @@ class CpAsync(Instruction):
 
 @dataclass(frozen=True)
 class CpAsyncCommit(Instruction):
-    """()"""
+    """Closes this thread's group of `cp.async` copies."""
 
     code = "cp.async.commit_group;"
 
 
 @dataclass(frozen=True)
 class CpAsyncWait(Instruction):
-    """(): waits until all but `pending` of this thread's groups have landed."""
+    """Waits until all but `pending` of this thread's groups have landed."""
 
     pending: int
     code = "cp.async.wait_group {pending};"

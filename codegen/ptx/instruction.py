@@ -32,7 +32,7 @@ def word_operands(constraint: str, name: str, count: int, word: str = "u32") -> 
 
 @dataclass(frozen=True)
 class Instruction:
-    """By default a wrapper is `void name(parameters) { asm(code : operands) }`."""
+    """A PTX instruction, whose default wrapper is `void name(parameters) { asm(code : operands) }`."""
 
     parameters: ClassVar[str] = ""
     code: ClassVar[str] = ""

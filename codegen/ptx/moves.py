@@ -11,7 +11,10 @@ from tilefuse.fusion.dtypes import DataType, Kind
 
 @dataclass(frozen=True)
 class LoadMatrix(Instruction):
-    """(registers, shared): `ldmatrix` of 1, 2 or 4 matrices. Lane 8 * j + r points at row r of matrix j."""
+    """Loads 1, 2 or 4 matrices by `ldmatrix`.
+
+    Takes (registers, shared). Lane 8 * j + r points at row r of matrix j.
+    """
 
     count: int
     transpose: bool = False
@@ -25,7 +28,7 @@ class LoadMatrix(Instruction):
 
 @dataclass(frozen=True)
 class StoreMatrix(Instruction):
-    """(shared, registers): `stmatrix`, the reverse of `LoadMatrix`."""
+    """Stores matrices by `stmatrix`, the reverse of `LoadMatrix`. Takes (shared, registers)."""
 
     count: int
     transpose: bool = False
@@ -39,7 +42,7 @@ class StoreMatrix(Instruction):
 
 @dataclass(frozen=True)
 class CopyVector(Instruction):
-    """(to, from): one aligned access of 2, 4, 8 or 16 bytes on each side, in any memory."""
+    """Copies 2, 4, 8 or 16 bytes in any memory, by one aligned access on each side. Takes (to, from)."""
 
     bytes: int
     parameters = "void* to, const void* from"
@@ -51,7 +54,7 @@ class CopyVector(Instruction):
 
 @dataclass(frozen=True)
 class LoadOrZero(Instruction):
-    """(registers, global, valid): loads 4, 8 or 16 bytes. Where not valid it reads nothing and gives zeros.
+    """Loads 4, 8 or 16 bytes, or gives zeros where not valid. Takes (registers, global, valid).
 
     Given a branch instead, the compiler unpacks each vector inside it, and so waits for one load at a time.
     """
@@ -71,7 +74,7 @@ class LoadOrZero(Instruction):
 
 @dataclass(frozen=True)
 class Narrow(Instruction):
-    """(registers, float32 registers): casts an even `count` of values to one of `TYPES`, two at a time."""
+    """Casts an even `count` of values to one of `TYPES`, in pairs. Takes (registers, float32 registers)."""
 
     dtype: DataType
     count: int
@@ -94,7 +97,7 @@ class Narrow(Instruction):
 
 @dataclass(frozen=True)
 class ShuffleXor(Instruction):
-    """(value, mask) -> the value of lane `lane ^ mask`. The whole warp takes part."""
+    """Gives the value of lane `lane ^ mask`. Takes (value, mask). The whole warp takes part."""
 
     dtype: DataType
 
@@ -111,8 +114,10 @@ class ShuffleXor(Instruction):
 
 @dataclass(frozen=True)
 class Send(Instruction):
-    """(to, from, mbarrier, rank): writes registers to that block's shared memory, and counts the bytes on its
-    mbarrier."""
+    """Writes registers to another block's shared memory, and counts the bytes on that block's mbarrier.
+
+    Takes (to, from, mbarrier, rank).
+    """
 
     bytes: int
     parameters = "void* to, const void* from, i64* bar, int rank"

@@ -20,7 +20,7 @@ def _mma_name(mma: MmaInstruction) -> str:
 
 @dataclass(frozen=True)
 class Wgmma(Instruction):
-    """(d registers, a descriptor or registers, b descriptor, accumulate)"""
+    """Starts a warpgroup's MMA. Takes (d registers, a descriptor or registers, b descriptor, accumulate)."""
 
     mma: MmaInstruction
     transpose_a: bool = False
@@ -53,21 +53,21 @@ class Wgmma(Instruction):
 
 @dataclass(frozen=True)
 class WgmmaFence(Instruction):
-    """(): orders register accesses before the wgmmas that follow."""
+    """Orders register accesses before the wgmmas that follow."""
 
     code = "wgmma.fence.sync.aligned;"
 
 
 @dataclass(frozen=True)
 class WgmmaCommit(Instruction):
-    """()"""
+    """Closes a group of wgmmas."""
 
     code = "wgmma.commit_group.sync.aligned;"
 
 
 @dataclass(frozen=True)
 class WgmmaWait(Instruction):
-    """(): waits until all but `pending` groups have finished."""
+    """Waits until all but `pending` groups have finished."""
 
     pending: int
     code = "wgmma.wait_group.sync.aligned {pending};"
@@ -75,7 +75,10 @@ class WgmmaWait(Instruction):
 
 @dataclass(frozen=True)
 class Pin(Instruction):
-    """(registers): emits nothing, but keeps the compiler from moving their uses across this point."""
+    """Keeps the compiler from moving uses of registers across this point, and emits nothing.
+
+    Takes (registers).
+    """
 
     dtype: DataType
     words: int  # of 32 bits
@@ -90,7 +93,7 @@ class Pin(Instruction):
 
 @dataclass(frozen=True)
 class MmaSync(Instruction):
-    """(d registers, a registers, b registers)"""
+    """Runs a warp's `mma.sync`. Takes (d registers, a registers, b registers)."""
 
     mma: MmaInstruction
 

@@ -28,7 +28,10 @@ SLOTS = 2
 def across_ranks(
     tv: TensorView, lanes: Digits, ranks: Digits, fold: Callable[[Expr, Value], Stmt], context: Context
 ) -> Body:
-    """The lanes of a warp that differ only in the digits `lanes` hold the same values already."""
+    """Combines a reduction across a cluster's blocks.
+
+    The lanes of a warp that differ only in the digits `lanes` hold the same values already.
+    """
     geometry, registers = context.geometry, context.on_chip[tv].buffer
     if len(ranks) > 1 or registers.dtype.bytes not in (4, 8) or tv in geometry.produced:
         raise refuse(tv, "blocks can reduce 32-bit and 64-bit values along one ClusterRank axis, not more.")

@@ -85,7 +85,7 @@ def _across_warps(tv: TensorView, lanes: Digits, warps: Digits, context: Context
     if not warps:
         return ()
     geometry, registers = context.geometry, context.on_chip[tv].buffer
-    group = geometry.group(tv, max(stride * extent for stride, extent in warps))
+    group = geometry.barrier_scope(tv, max(stride * extent for stride, extent in warps))
     # Threads that agree in every digit but the reduced ones hold parts of the same results.
     holder, holders = group.number * group.threads + group.thread, group.count * group.threads
     for stride, extent in sorted(lanes + warps, reverse=True):
@@ -125,31 +125,34 @@ def _across_warps(tv: TensorView, lanes: Digits, warps: Digits, context: Context
 
 
 def across_visits(tensors: Sequence[TensorView], rest: Body, context: Context) -> Body:
-    """Each visit to a shared tile publishes its parts. The last one adds them up, and alone runs `rest`."""
+    """Finishes a split-K or stream-K reduction.
+
+    Each visit to a shared tile publishes its parts. The last one adds them up, and alone runs `rest`.
+    """
     tv, geometry = tensors[0], context.geometry
-    sharing, crew, cluster = tv.sharing, geometry.compute, geometry.cluster
+    sharing, warp_role, cluster = tv.sharing, geometry.compute, geometry.cluster
     assert sharing is not None
-    share = sharing.share(context.position(tv))
+    item = sharing.work_item(context.position(tv))
     writes, add_up = (sum(parts, ()) for parts in zip(*(_parts(t, context) for t in tensors), strict=True))
     arrivals = Buffer(f"{tv.name}_arrivals", DataType.Int32, MemoryType.Global)
     context.scratch.append(Scratch(arrivals, sharing.shared_tiles * cluster, zeroed=True))
     earlier = Buffer(f"{tv.name}_earlier", DataType.Int32, MemoryType.Shared, geometry.teams, 4)
     count, position = Temp("count", DataType.Int32), Var("arrival")
-    barrier = geometry.barrier(geometry.group(tv, crew.threads))
-    counter = Ref(arrivals, share.tile * cluster + geometry.rank)
-    arrive = Call(ptx.CountArrival(), (counter, share.parts - 1), count), Store(earlier, geometry.team, count)
-    is_last = algebra.equal(position, share.parts - 1)
+    barrier = geometry.barrier(geometry.barrier_scope(tv, warp_role.threads))
+    counter = Ref(arrivals, item.tile * cluster + geometry.rank)
+    arrive = Call(ptx.CountArrival(), (counter, item.parts - 1), count), Store(earlier, geometry.team, count)
+    is_last = algebra.equal(position, item.parts - 1)
     publish = (
         *writes,
         barrier,
-        *when(algebra.equal(crew.thread, 0), arrive),
+        *when(algebra.equal(warp_role.thread, 0), arrive),
         barrier,
         Assign(position, Load(earlier, geometry.team)),
         *when(is_last, add_up),
     )
     return (
         Let(position, ZERO, mutable=True),
-        *when(algebra.less(1, share.parts), publish),
+        *when(algebra.less(1, item.parts), publish),
         *when(is_last, rest),
     )
 
@@ -158,16 +161,16 @@ def _parts(tv: TensorView, context: Context) -> tuple[Body, Body]:
     """The statements that write this visit's part of a reduction, and those that add up all of them."""
     sharing, geometry, registers = tv.sharing, context.geometry, context.on_chip[tv].buffer
     assert sharing is not None
-    crew, dtype, cluster = geometry.compute, registers.dtype, geometry.cluster
-    share = sharing.share(context.position(tv))
+    warp_role, dtype, cluster = geometry.compute, registers.dtype, geometry.cluster
+    item = sharing.work_item(context.position(tv))
     width = math.gcd(registers.size, VECTOR_BYTES // dtype.bytes)
-    slot_size = registers.size * crew.threads
+    slot_size = registers.size * warp_role.threads
     partials = Buffer(f"{tv.name}_parts", dtype, MemoryType.Global)
     context.scratch.append(Scratch(partials, sharing.slots * cluster * slot_size))
 
     def place(part: Expr, i: Expr) -> Ref:
-        slot = (share.first_slot + part) * cluster + geometry.rank
-        return Ref(partials, slot * slot_size + (i * crew.threads + crew.thread) * width)
+        slot = (item.first_slot + part) * cluster + geometry.rank
+        return Ref(partials, slot * slot_size + (i * warp_role.threads + warp_role.thread) * width)
 
     def copy(to: Ref, start: Ref) -> Body:
         if width == 1:
@@ -180,12 +183,12 @@ def _parts(tv: TensorView, context: Context) -> tuple[Body, Body]:
 
     def write_part(i: Expr) -> Body:
         gather = unrolled("e", width, lambda e: [Store(vector, e, Load(registers, i * width + e))])
-        return Allocate(vector), *gather, *copy(place(share.part, i), Ref(vector))
+        return Allocate(vector), *gather, *copy(place(item.part, i), Ref(vector))
 
     def add_part(part: Expr, i: Expr) -> Body:
         folds = unrolled("e", width, lambda e: [fold(tv, registers, i * width + e, Load(vector, e))])
         return Allocate(vector), *copy(Ref(vector), place(part, i)), *folds
 
-    vectors, part = registers.size // width, Var("part", share.parts)
-    adding = For(part, share.parts, unrolled("i", vectors, lambda i: add_part(part, i)))
+    vectors, part = registers.size // width, Var("part", item.parts)
+    adding = For(part, item.parts, unrolled("i", vectors, lambda i: add_part(part, i)))
     return unrolled("i", vectors, write_part), (*initialize(tv, context), adding)

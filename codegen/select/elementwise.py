@@ -10,7 +10,7 @@ from tilefuse.codegen import ptx
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import copy_kind, mma_instruction, refuse, tile_axes
 from tilefuse.codegen.kernel_ir import Allocate, Apply, Body, Buffer, Call, Literal, Load, Ref, Store, Value
-from tilefuse.codegen.rewrite import guarded, substitute, unrolled, when
+from tilefuse.codegen.rewrite import predicated, substitute, unrolled, when
 from tilefuse.codegen.select.values import ValueWriter, converted, locate, source
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
@@ -69,7 +69,10 @@ def _feeds_tensor_cores(tv: TensorView, context: Context) -> bool:
 
 
 def _is_summed(tv: TensorView, at: Position, valid: Expr) -> Expr:
-    """An MMA sums over the overhang too, so an operand must be zero past K. Other overhang is never read."""
+    """The predicate that an operand's element lies within K.
+
+    An MMA sums over the overhang too, so an operand must be zero past K. Other overhang is never read.
+    """
     mmas = tv.consumers
     if tv.memory_type is not MemoryType.Local or not all(isinstance(mma.definition, MmaOp) for mma in mmas):
         return valid
@@ -89,7 +92,7 @@ def _element(tv: TensorView, at: Position, context: Context, known: Expr = TRUE)
             value = value.args[0] if value.dtype is context.on_chip[tv].buffer.dtype else value
         is_summed = _is_summed(tv, at, valid)
         scaled = writer.scaled_nibble(value, context.on_chip[tv].buffer.dtype, is_summed)
-        value = scaled or guarded(is_summed, value, Literal(0, value.dtype))
+        value = scaled or predicated(is_summed, value, Literal(0, value.dtype))
     return tuple(writer.statements), value
 
 
@@ -119,7 +122,7 @@ def accumulate(tv: TensorView, at: Position, context: Context) -> Body:
             counts = context.is_valid(tv, at, set(tv.reducing) - _whole_axes(tv))
     else:
         step = Apply(function, (total, converted(values[0], dtype)), dtype)
-    return (*writer.statements, Store(buffer, offset, guarded(counts, step, total)))
+    return (*writer.statements, Store(buffer, offset, predicated(counts, step, total)))
 
 
 def _whole_axes(tv: TensorView) -> set[IterDomain]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import refuse
 from tilefuse.codegen.kernel_ir import Apply, Assign, Body, For, FromIndex, Let, Literal, Pending
-from tilefuse.codegen.rewrite import attributed, guarded, when
+from tilefuse.codegen.rewrite import attributed, predicated, when
 from tilefuse.codegen.select.values import ValueWriter, converted
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
@@ -27,7 +27,7 @@ class Lookup(Pending):
 
 
 def check_rows(tv: TensorView, context: Context) -> None:
-    """A product that takes its tile's group must be computed for the rows of that tile."""
+    """Checks that a product that takes its tile's group is computed for the rows of that tile."""
     if tv.groups is not None:
         at = context.position(tv)
         if tv.groups.whole not in at or not algebra.are_same([at[tv.axes[0]]], [at[tv.groups.whole]]):
@@ -35,7 +35,7 @@ def check_rows(tv: TensorView, context: Context) -> None:
 
 
 def lookups(owner: TensorView, axis: IterDomain, context: Context) -> Body:
-    """What must start each iteration of a loop: it is the innermost one on which a grouped tile depends."""
+    """The lookups that start each iteration of the innermost loop on which a grouped tile depends."""
     for step in owner.transforms:
         if isinstance(step, SplitGroups):
             used = context.position(owner)[step.outer].vars
@@ -54,7 +54,7 @@ def _scan(owner: TensorView, split: SplitGroups, context: Context) -> Body:
 
     writer, last = ValueWriter(owner, at, context), FromIndex(rows, DataType.Int)
     exists, index = algebra.less(e, groups), broadcast_index(split.offsets, [e] * len(split.offsets.axes))
-    given = guarded(exists, converted(writer.element(split.offsets, index, exists), DataType.Int), last)
+    given = predicated(exists, converted(writer.element(split.offsets, index, exists), DataType.Int), last)
     not_negative = Apply("maximum", (given, Literal(0, DataType.Int)), DataType.Int)
     end = algebra.maximum(start, offset)
     values = (e, start + (tile - tiles_before) * height, end)

@@ -1,4 +1,4 @@
-"""ldmatrix and stmatrix.
+"""Selects `ldmatrix` and `stmatrix`.
 
 They move up to four 8x8 matrices of 16-bit pieces. Lane 4 * q + p holds four bytes of row q of each matrix
 or, transposed, two elements of column q. Any register layout that fits one of these patterns can use them.
@@ -23,7 +23,7 @@ from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 
 def move_matrices(tv: TensorView, context: Context) -> Body:
     is_load = copy_kind(tv) is Copy.LdMatrix
-    crew = context.geometry.crew(tv)
+    warp_role = context.geometry.warp_role(tv)
     buffer, registers, stores = destination(tv, context.position(tv, tile_position(tv, ZERO)), context)
     run = max(1, 4 // buffer.dtype.bytes)
     count = tile_size(tv) // run
@@ -33,7 +33,7 @@ def move_matrices(tv: TensorView, context: Context) -> Body:
         )
 
     quad, in_quad, matrix, in_run = Var("q", 8), Var("p", 4), Var("j", count), Var("e", run)
-    thread = crew.thread // WARP_THREADS * WARP_THREADS + quad * 4 + in_quad
+    thread = warp_role.thread // WARP_THREADS * WARP_THREADS + quad * 4 + in_quad
     at = context.position(tv, tile_position(tv, matrix % count * run + in_run % run), thread)
     if is_load:
         found = source(tv.operands[0], [at[axis] for axis in tv.axes])
@@ -46,7 +46,7 @@ def move_matrices(tv: TensorView, context: Context) -> Body:
             raise refuse(tv, "stmatrix copies from registers to shared memory.")
         shared, offset, _ = destination(tv, at, context)
 
-    row = crew.lane % 8
+    row = warp_role.lane % 8
     by_rows = algebra.substitute(offset, {in_quad: ZERO, in_run: ZERO})
     by_columns = algebra.substitute(offset, {quad: ZERO})
     if offset - by_rows == in_quad * run + in_run % run:
@@ -57,7 +57,7 @@ def move_matrices(tv: TensorView, context: Context) -> Body:
         raise refuse(
             tv, "its lanes do not hold 8x8 matrices of the shared tile. distribute() it as a fragment."
         )
-    start = algebra.substitute(start, {matrix: crew.lane // 8 % count})
+    start = algebra.substitute(start, {matrix: warp_role.lane // 8 % count})
     if start.divisor * shared.dtype.bytes % VECTOR_BYTES:
         raise refuse(tv, f"the rows of {shared.name} must be aligned to {VECTOR_BYTES} bytes.")
     if is_load:

@@ -9,7 +9,7 @@ from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import mma_axes, mma_instruction, refuse
 from tilefuse.codegen.analysis.storage import SWIZZLE_ROWS, box_position
 from tilefuse.codegen.kernel_ir import Body, Call, Descriptor, Ref
-from tilefuse.codegen.select.values import Source, locate, source
+from tilefuse.codegen.select.values import HeldElement, locate, source
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
 from tilefuse.fusion.ir.nodes import NIBBLES, broadcast_index, mma_of
@@ -29,7 +29,7 @@ def overwrites_first(tv: TensorView, context: Context) -> bool:
     return instruction is not None and instruction.is_wgmma and never_empty
 
 
-def _operand(tv: TensorView, operand: TensorView, at: Position) -> Source:
+def _operand(tv: TensorView, operand: TensorView, at: Position) -> HeldElement:
     found = source(operand, broadcast_index(operand, [at[axis] for axis in tv.logical]))
     if found is None or found.tv.window is None or found.valid != TRUE:
         raise refuse(
@@ -39,7 +39,7 @@ def _operand(tv: TensorView, operand: TensorView, at: Position) -> Source:
 
 
 def _check_overhang(tv: TensorView) -> None:
-    """Operands are zero past their edge, so only the outermost part of a reduction axis may overhang."""
+    """Checks that only the outermost part of a reduction axis overhangs, where operands are zero."""
     outermost, reducing = set(tv.reduction_axes), tv.reducing
     for step in (step for step in tv.transforms if step.inputs[0] in reducing):
         if step.inputs[0] in outermost:
@@ -92,7 +92,7 @@ def _fragment(
     tv: TensorView, operand: TensorView, axes: tuple[IterDomain, IterDomain], layout: Layout, context: Context
 ) -> Ref:
     register = Var("register", layout.registers)
-    element = layout.element(context.geometry.crew(tv).thread, register % layout.registers)
+    element = layout.element(context.geometry.warp_role(tv).thread, register % layout.registers)
     at = context.position(tv, dict(zip(axes, element, strict=True)))
     buffer, offset, _ = locate(_operand(tv, operand, at), tv, at, context)
     start = offset - register % layout.registers

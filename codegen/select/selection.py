@@ -8,7 +8,7 @@ from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import copy_kind, refuse, tile_kind
 from tilefuse.codegen.kernel_ir import Body, Stmt
 from tilefuse.codegen.passes.interior import with_interior
-from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize, Masked
+from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize, PredicatedTile
 from tilefuse.codegen.passes.rings import BarrierRing
 from tilefuse.codegen.rewrite import attributed, expand
 from tilefuse.codegen.select import elementwise, mma, tma
@@ -26,7 +26,7 @@ def select_instructions(body: Body, context: Context) -> Body:
                 return attributed(_compute(tv, context), tv)
             case Initialize(tv):
                 return attributed(elementwise.initialize(tv, context), tv)
-            case Masked(nest):
+            case PredicatedTile(nest):
                 return with_interior(nest)
             case Combine(tv):
                 return attributed(combine(tv, context), tv)

@@ -69,7 +69,10 @@ def _merge_contiguous(sides: list[_Side], bulk: list[Var]) -> list[_Side]:
 
 
 def _cover(side: _Side, smem_strides: dict[Var, Expr]) -> _Cover | None:
-    """The Bulk loops that move along a side must count as one number, there and in shared memory."""
+    """Finds the Bulk loops that move along a side.
+
+    They must count as one number, there and in shared memory.
+    """
     form = algebra.linear(side.index, smem_strides)
     if form is None:
         return None
@@ -219,7 +222,7 @@ def _request(
 
 
 def _check_overhang(tv: TensorView) -> None:
-    """A barrier expects each box once, so no copy can be skipped and the copies must tile the buffer."""
+    """Checks that the copies tile the buffer and that none is skipped, as a barrier expects each box once."""
     assert tv.window is not None
     inside = set(tv.window.box)
     for step in tv.transforms:
@@ -234,8 +237,8 @@ def _check_overhang(tv: TensorView) -> None:
 
 
 def _check_sharers(tv: TensorView, context: Context) -> None:
-    """A barrier expects one copy of the buffer, so all the threads that wait on it must want the same one."""
-    threads = context.geometry.group(tv).threads
+    """Checks that all threads that wait on a barrier want the one copy of the buffer that it expects."""
+    threads = context.geometry.barrier_scope(tv).threads
     for axis in context.on_chip[tv].copies:
         kind = tv.parallel_type(axis)
         if isinstance(kind, Threads) and kind.stride < threads and not axis.is_broadcast:

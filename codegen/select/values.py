@@ -14,15 +14,15 @@ from tilefuse.codegen.kernel_ir import (
     Buffer,
     Call,
     FromIndex,
-    Guarded,
     Let,
     Literal,
     Load,
+    Predicated,
     Stmt,
     Temp,
     Value,
 )
-from tilefuse.codegen.rewrite import guarded, when
+from tilefuse.codegen.rewrite import predicated, when
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import FALSE, TRUE, Expr, Var
@@ -70,7 +70,7 @@ def literal(number: Number, dtype: DataType) -> Value:
 
 
 @dataclass(frozen=True)
-class Source:
+class HeldElement:
     """An element that is simply read from somewhere, or is zero where `valid` is false."""
 
     tv: TensorView
@@ -84,14 +84,16 @@ def is_held_or_filled(tv: TensorView) -> bool:
     return tv.window is not None or (isinstance(op, View) and op.valid is not None and op.fill != 0)
 
 
-def source(tv: TensorView, index: Sequence[Expr]) -> Source | None:
+def source(tv: TensorView, index: Sequence[Expr]) -> HeldElement | None:
     """Look through unscheduled views and copies for the input or inlined tensor that holds an element."""
     found = resolve(tv, index, is_held_or_filled)
     is_held = found.base.window is not None or found.base.memory is not None
-    return Source(found.base, found.index, found.valid) if is_held else None
+    return HeldElement(found.base, found.index, found.valid) if is_held else None
 
 
-def locate(found: Source, reader: TensorView, at: Position, context: Context) -> tuple[Buffer, Expr, Expr]:
+def locate(
+    found: HeldElement, reader: TensorView, at: Position, context: Context
+) -> tuple[Buffer, Expr, Expr]:
     """The buffer and offset of an element, and whether that offset lies in an inlined tensor's box."""
     tv = found.tv
     if tv.memory is not None:
@@ -105,8 +107,8 @@ def locate(found: Source, reader: TensorView, at: Position, context: Context) ->
 class ValueWriter:
     """Writes the statements for one position of `target`.
 
-    A value has its tensor's compute type, or the tensor's own dtype if it is exact in that. Where `guard` is
-    false nothing is read from global memory, and the value means nothing.
+    A value has its tensor's compute type, or the tensor's own dtype if it is exact in that. Where `predicate`
+    is false nothing is read from global memory, and the value means nothing.
     """
 
     def __init__(self, target: TensorView, at: Position, context: Context) -> None:
@@ -115,19 +117,19 @@ class ValueWriter:
         self._known: dict[tuple[int, Element, Expr], Value] = {}
         self._bound: dict[Value, Value] = {}
 
-    def definition(self, guard: Expr) -> Value:
+    def definition(self, predicate: Expr) -> Value:
         """The target's own element."""
         return self._run(
-            self._define(self.target, tuple(self.at[axis] for axis in self.target.logical), guard)
+            self._define(self.target, tuple(self.at[axis] for axis in self.target.logical), predicate)
         )
 
-    def operand(self, tv: TensorView, guard: Expr) -> Value:
+    def operand(self, tv: TensorView, predicate: Expr) -> Value:
         """The element of an operand of a reduction."""
         index = broadcast_index(tv, [self.at[axis] for axis in self.target.logical])
-        return self.element(tv, index, guard)
+        return self.element(tv, index, predicate)
 
-    def element(self, tv: TensorView, index: Element, guard: Expr) -> Value:
-        return self._run(self._read(tv, index, guard))
+    def element(self, tv: TensorView, index: Element, predicate: Expr) -> Value:
+        return self._run(self._read(tv, index, predicate))
 
     def scaled_nibble(self, value: Value, dtype: DataType, valid: Expr = TRUE) -> Value | None:
         """The value rounded to a 16-bit float, if it is a 4-bit integer times such a float.
@@ -140,7 +142,9 @@ class ValueWriter:
                 "mul", (Apply("cast", (scale,)), Apply("nibble_to_f32", parts))
             ) if scale.dtype is dtype and dtype.kind is Kind.Float and _is_0_or_4(parts[1]):
                 return Apply(
-                    f"scaled_nibble_{dtype.short}", (*parts, guarded(valid, scale, Literal(0, dtype))), dtype
+                    f"scaled_nibble_{dtype.short}",
+                    (*parts, predicated(valid, scale, Literal(0, dtype))),
+                    dtype,
                 )
         return None
 
@@ -150,15 +154,15 @@ class ValueWriter:
         while stack:
             recipe, key = stack[-1]
             try:
-                tv, index, guard = next(recipe) if answer is None else recipe.send(answer)
+                tv, index, predicate = next(recipe) if answer is None else recipe.send(answer)
             except StopIteration as done:
                 answer = done.value
                 if stack.pop() and key is not None:
                     self._known[key] = done.value
             else:
-                answer = self._known.get((id(tv), index, guard))
+                answer = self._known.get((id(tv), index, predicate))
                 if answer is None:
-                    stack.append((self._read(tv, index, guard), (id(tv), index, guard)))
+                    stack.append((self._read(tv, index, predicate), (id(tv), index, predicate)))
         assert answer is not None
         return answer
 
@@ -168,19 +172,19 @@ class ValueWriter:
         self._bound[temp] = value
         return temp
 
-    def _read(self, tv: TensorView, index: Element, guard: Expr) -> Recipe:
+    def _read(self, tv: TensorView, index: Element, predicate: Expr) -> Recipe:
         if tv in self.context.scalars:
             return self.context.scalars[tv]
-        if guard == FALSE:
+        if predicate == FALSE:
             return Literal(0, tv.dtype.compute)
         if tv.window is None and tv.memory is None:
-            return (yield from self._define(tv, index, guard))
-        buffer, offset, in_box = locate(Source(tv, index, TRUE), self.target, self.at, self.context)
+            return (yield from self._define(tv, index, predicate))
+        buffer, offset, in_box = locate(HeldElement(tv, index, TRUE), self.target, self.at, self.context)
         is_global = buffer.memory is MemoryType.Global
-        value = guarded(guard if is_global else in_box, Load(buffer, offset), Literal(0, buffer.dtype))
-        return self._bind(tv, value, "_value") if is_global or isinstance(value, Guarded) else value
+        value = predicated(predicate if is_global else in_box, Load(buffer, offset), Literal(0, buffer.dtype))
+        return self._bind(tv, value, "_value") if is_global or isinstance(value, Predicated) else value
 
-    def _define(self, tv: TensorView, index: Element, guard: Expr) -> Recipe:
+    def _define(self, tv: TensorView, index: Element, predicate: Expr) -> Recipe:
         compute = tv.dtype.compute
         match tv.definition:
             case Constant(number):
@@ -188,27 +192,27 @@ class ValueWriter:
             case Iota(position):
                 return FromIndex(position(index)[0], compute)
             case CopyOp(_, (operand,)):
-                return (yield operand, index, guard)
+                return (yield operand, index, predicate)
             case View((operand,)) as view:
                 valid = view.valid_at(index)
-                inner = yield operand, view.index(index), algebra.all_of([guard, valid])
+                inner = yield operand, view.index(index), algebra.all_of([predicate, valid])
                 if valid == TRUE or (view.fill == 0 and _is_load(operand)):
                     return inner
-                return self._bind(tv, guarded(valid, widened(inner), Literal(view.fill, compute)))
+                return self._bind(tv, predicated(valid, widened(inner), Literal(view.fill, compute)))
             case Gather():
-                return (yield from self._gather(tv, tv.definition, index, guard))
+                return (yield from self._gather(tv, tv.definition, index, predicate))
             case Pointwise("cast" | "convert", (operand,)) if _is_exact_in(operand.dtype, tv.dtype):
                 if (parts := _nibble_of(operand)) is None:
-                    return converted((yield operand, broadcast_index(operand, index), guard), compute)
-                byte = yield parts[0], broadcast_index(parts[0], index), guard
-                lift = yield parts[1], broadcast_index(parts[1], index), guard
+                    return converted((yield operand, broadcast_index(operand, index), predicate), compute)
+                byte = yield parts[0], broadcast_index(parts[0], index), predicate
+                lift = yield parts[1], broadcast_index(parts[1], index), predicate
                 return Apply("nibble_to_f32", (byte, lift), compute)
             case Pointwise(function, operands):
                 args = []
                 for operand in operands:
-                    args.append((yield operand, broadcast_index(operand, index), guard))
+                    args.append((yield operand, broadcast_index(operand, index), predicate))
                 if isinstance(function, Assertion):
-                    self.statements += when(guard, [Call(ptx.Assert(function), (args[1],), origin=(tv,))])
+                    self.statements += when(predicate, [Call(ptx.Assert(function), (args[1],), origin=(tv,))])
                     return args[0]
                 if function == "cast":
                     return converted(args[0], tv.dtype)
@@ -221,11 +225,11 @@ class ValueWriter:
                 return self._bind(tv, Apply(function, tuple(args), compute))
         raise AssertionError(f"{tv.name} has no elementwise definition")
 
-    def _gather(self, tv: TensorView, op: Gather, index: Element, guard: Expr) -> Recipe:
+    def _gather(self, tv: TensorView, op: Gather, index: Element, predicate: Expr) -> Recipe:
         table, indices = op.operands
         size = table.extents[op.dim]
         assert indices.dtype.kind is Kind.Integer
-        wanted = converted((yield indices, broadcast_index(indices, index), guard), DataType.Int)
+        wanted = converted((yield indices, broadcast_index(indices, index), predicate), DataType.Int)
         # The range is tested in 64 bits, before the index is narrowed to the kernel's width.
         fits = Apply("lt", (wanted, FromIndex(size, DataType.Int)), DataType.Bool)
         lowest = Literal(-1, DataType.Int)
@@ -234,8 +238,8 @@ class ValueWriter:
         self.statements.append(Let(row, safe))
         valid = algebra.at_most(0, row)
         where = broadcast_index(table, [*index[: op.dim], row, *index[op.dim + 1 :]])
-        inner = yield table, where, algebra.all_of([guard, valid])
-        return inner if _is_load(table) else self._bind(tv, guarded(valid, inner, Literal(0, inner.dtype)))
+        inner = yield table, where, algebra.all_of([predicate, valid])
+        return inner if _is_load(table) else self._bind(tv, predicated(valid, inner, Literal(0, inner.dtype)))
 
 
 def _is_exact_in(source: DataType, target: DataType) -> bool:
@@ -246,7 +250,10 @@ def _is_exact_in(source: DataType, target: DataType) -> bool:
 
 
 def _may_cancel_a_product(function: str, terms: Sequence[TensorView]) -> bool:
-    """As in `x * s - amax(x * s)`. A fused multiply-add would leave the rounding error of the product."""
+    """Whether a product may cancel itself, as in `x * s - amax(x * s)`.
+
+    A fused multiply-add would leave the rounding error of the product.
+    """
     if function not in ("add", "sub") or any(isinstance(tv.definition, Constant) for tv in terms):
         return False
     passed = backward_slice(terms, lambda tv: not _passes_through(tv))
@@ -275,7 +282,7 @@ def _is_0_or_4(lift: Value) -> bool:
 
 
 def _nibble_of(tv: TensorView) -> tuple[TensorView, ...] | None:
-    """If the tensor is `byte << lift >> 4`: those two."""
+    """The byte and the lift, if the tensor is `byte << lift >> 4`."""
     match tv.definition:
         case Pointwise("shift_right", (lifted, count)) if tv.window is None and lifted.window is None:
             is_four = isinstance(count.definition, Constant) and count.definition.value == 4
@@ -285,6 +292,6 @@ def _nibble_of(tv: TensorView) -> tuple[TensorView, ...] | None:
 
 
 def _is_load(tv: TensorView) -> bool:
-    """Whether the tensor's value is a load from an input, and so zero wherever its guard is false."""
+    """Whether the tensor's value is a load from an input, and so zero wherever its predicate is false."""
     found = source(tv, [axis.index for axis in tv.axes])
     return found is not None and found.tv.memory is not None

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import grouped, pools
-from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, summed, wide, with_axes
+from tilefuse.fusion.autodiff.cotangents import Vjps, gradient_type, summed, wide, with_axes
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import ZERO
 from tilefuse.fusion.ir.tensor import TensorView
@@ -23,9 +23,9 @@ from tilefuse.fusion.ops.activations import GELU_CUBIC, GELU_LINEAR
 from tilefuse.fusion.ops.promotion import Operand
 from tilefuse.fusion.ops.symbolic import Size
 
-F = TypeVar("F", bound=Callable[..., Shares])
+F = TypeVar("F", bound=Callable[..., Vjps])
 
-RULES: dict[str, Callable[..., Shares]] = {}
+RULES: dict[str, Callable[..., Vjps]] = {}
 # A result of these is no function of the operands' values, as far as autograd is concerned.
 DETACHED = frozenset({"detach", "zeros_like", "ones_like"})
 
@@ -39,12 +39,12 @@ def rule(*names: str) -> Callable[[F], F]:
 
 
 @rule(*DETACHED)
-def _nothing(*_: Any, **__: Any) -> Shares:
+def _nothing(*_: Any, **__: Any) -> Vjps:
     return []
 
 
 def _exp(x: TensorView) -> TensorView:
-    """Of a number that is not positive. Half the instructions of `exp`, and as exact where it is not tiny."""
+    """A fast `exp` of a number that is not positive: half the instructions, and as exact unless tiny."""
     return ops.exp2(x * math.log2(math.e))
 
 
@@ -56,12 +56,12 @@ def _in_compute_type(x: Operand, y: TensorView) -> TensorView:
 
 
 @rule("relu")
-def _relu(g: TensorView, y: TensorView, x: Operand) -> Shares:
+def _relu(g: TensorView, y: TensorView, x: Operand) -> Vjps:
     yield x, lambda: ops.where(y <= 0, 0, g)
 
 
 @rule("clamp")
-def _clamp(g: TensorView, y: TensorView, x: Operand, low: Operand | None, high: Operand | None) -> Shares:
+def _clamp(g: TensorView, y: TensorView, x: Operand, low: Operand | None, high: Operand | None) -> Vjps:
     floor, ceiling = -math.inf if low is None else low, math.inf if high is None else high
     yield x, lambda: ops.where(ops.ge(x, floor) & ops.le(x, ceiling), g, 0)
     yield low, lambda: ops.where(ops.lt(x, floor) & ops.lt(floor, ceiling), g, 0)
@@ -69,8 +69,8 @@ def _clamp(g: TensorView, y: TensorView, x: Operand, low: Operand | None, high: 
 
 
 @rule("hardtanh", "relu6")
-def _hardtanh(g: TensorView, y: TensorView, x: Operand, low: Operand = 0, high: Operand = 6) -> Shares:
-    """As in PyTorch, and unlike `clamp`, it does not round the bounds to 16 bits."""
+def _hardtanh(g: TensorView, y: TensorView, x: Operand, low: Operand = 0, high: Operand = 6) -> Vjps:
+    """The VJP of `hardtanh`. As in PyTorch, and unlike `clamp`, it does not round the bounds to 16 bits."""
     z = _in_compute_type(x, y)
     yield x, lambda: ops.where(ops.le(z, low) | ops.ge(z, high), 0, g)
     yield low, lambda: ops.where(ops.le(z, low), g, 0)
@@ -78,18 +78,18 @@ def _hardtanh(g: TensorView, y: TensorView, x: Operand, low: Operand = 0, high: 
 
 
 @rule("hardsigmoid")
-def _hardsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Shares:
+def _hardsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Vjps:
     yield x, lambda: ops.where(abs(wide(x)) < 3, wide(g) / 6, 0)
 
 
 @rule("hardswish")
-def _hardswish(g: TensorView, y: TensorView, x: TensorView) -> Shares:
+def _hardswish(g: TensorView, y: TensorView, x: TensorView) -> Vjps:
     z = wide(x)
     yield x, lambda: ops.where(z <= -3, 0, ops.where(z < 3, (z / 3 + 0.5) * g, g))
 
 
 @rule("gelu")
-def _gelu(g: TensorView, y: TensorView, x: TensorView, approximate: str) -> Shares:
+def _gelu(g: TensorView, y: TensorView, x: TensorView, approximate: str) -> Vjps:
     def slope(z: TensorView) -> TensorView:
         if approximate == "none":
             return ops.add(
@@ -103,14 +103,14 @@ def _gelu(g: TensorView, y: TensorView, x: TensorView, approximate: str) -> Shar
 
 
 @rule("elu")
-def _elu(g: TensorView, y: TensorView, x: Operand, alpha: Operand) -> Shares:
+def _elu(g: TensorView, y: TensorView, x: Operand, alpha: Operand) -> Vjps:
     z = _in_compute_type(x, y)
     yield x, lambda: ops.where(z > 0, g, ops.exp(z) * alpha * g)
     yield alpha, lambda: ops.where(z > 0, 0, ops.expm1(z) * g)
 
 
 @rule("softplus")
-def _softplus(g: TensorView, y: TensorView, x: Operand, beta: Operand, threshold: Operand) -> Shares:
+def _softplus(g: TensorView, y: TensorView, x: Operand, beta: Operand, threshold: Operand) -> Vjps:
     z = _in_compute_type(x, y)
     is_linear, slope = z * beta > threshold, ops.sigmoid(z * beta)
     yield x, lambda: ops.where(is_linear, g, slope * g)
@@ -118,7 +118,7 @@ def _softplus(g: TensorView, y: TensorView, x: Operand, beta: Operand, threshold
 
 
 @rule("logsigmoid")
-def _logsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Shares:
+def _logsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Vjps:
     yield x, lambda: ops.sigmoid(-wide(x)) * g
 
 
@@ -126,17 +126,17 @@ def _logsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Shares:
 
 
 @rule("softmax")
-def _softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype: DataType | None) -> Shares:
+def _softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype: DataType | None) -> Vjps:
     yield x, lambda: y * (wide(g) - summed(wide(g) * y, reductions.reduced_axes(x, dim), True))
 
 
 @rule("log_softmax")
-def _log_softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype: DataType | None) -> Shares:
+def _log_softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype: DataType | None) -> Vjps:
     yield x, lambda: g - _exp(wide(y)) * summed(g, reductions.reduced_axes(x, dim), True)
 
 
 @rule("logsumexp")
-def _logsumexp(g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, keepdim: bool) -> Shares:
+def _logsumexp(g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, keepdim: bool) -> Vjps:
     dims = reductions.reduced_axes(x, dim)
     if y.dtype is not y.dtype.compute:  # rounded, it would scale a whole row of the gradient
         (y,) = beneath(y, is_view).operands
@@ -146,7 +146,7 @@ def _logsumexp(g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, kee
 @rule("std")
 def _std(
     g: TensorView, y: TensorView, x: TensorView, dim: build.Dims, *, correction: Operand, keepdim: bool
-) -> Shares:
+) -> Vjps:
     dims = reductions.reduced_axes(x, dim)
     scale = ops.where(ops.eq(y, 0), 0, wide(g) / y) / reductions.freedom(x, dims, correction)
     yield x, lambda: with_axes(scale, x.ndim, dims) * (wide(x) - ops.mean(wide(x), dims, True))
@@ -157,7 +157,7 @@ def _std(
 
 
 @rule("cat")
-def _cat(g: TensorView, y: TensorView, tensors: Sequence[TensorView], dim: int) -> Shares:
+def _cat(g: TensorView, y: TensorView, tensors: Sequence[TensorView], dim: int) -> Vjps:
     pieces = ops.split(g, [ops.size(x, dim) for x in tensors], dim)
     return [(x, partial(build.tensor, piece)) for x, piece in zip(tensors, pieces, strict=True)]
 
@@ -165,7 +165,7 @@ def _cat(g: TensorView, y: TensorView, tensors: Sequence[TensorView], dim: int) 
 @rule("scatter_add")
 def _scatter_add(
     g: TensorView, y: TensorView, x: TensorView, dim: int, index: TensorView, src: TensorView
-) -> Shares:
+) -> Vjps:
     def by_src() -> TensorView:
         missing = [whole - part for whole, part in zip(build.extents(src), build.extents(index), strict=True)]
         amounts = [Size(amount) for after in reversed(missing) for amount in (ZERO, after)]
@@ -188,7 +188,7 @@ def _index_add(
     source: TensorView,
     *,
     alpha: Operand,
-) -> Shares:
+) -> Vjps:
     picked = ops.index_select(g, dim, index)
     yield x, lambda: g
     yield source, lambda: picked if isinstance(alpha, int) and alpha == 1 else wide(picked) * alpha
@@ -196,12 +196,12 @@ def _index_add(
 
 
 @rule("from_layout")
-def _from_layout(g: TensorView, y: TensorView, x: TensorView, layout: str) -> Shares:
+def _from_layout(g: TensorView, y: TensorView, x: TensorView, layout: str) -> Vjps:
     yield x, lambda: ops.to_layout(g, layout)
 
 
 @rule("to_layout")
-def _to_layout(g: TensorView, y: TensorView, x: TensorView, layout: str) -> Shares:
+def _to_layout(g: TensorView, y: TensorView, x: TensorView, layout: str) -> Vjps:
     yield x, lambda: ops.from_layout(g, layout)
 
 
@@ -215,7 +215,7 @@ def _factors(g: TensorView, *operands: TensorView) -> list[TensorView]:
 @rule("grouped_mm")
 def _grouped_mm(
     g: TensorView, y: TensorView, x: TensorView, w: TensorView, offsets: TensorView, *, out_dtype: object
-) -> Shares:
+) -> Vjps:
     if not build.is_empty(w.extents):
         dy, rows, weights = _factors(g, x, w)
         yield x, lambda: ops.grouped_mm(dy, weights.mT, offsets)
@@ -235,7 +235,7 @@ def _by_bias(g: TensorView) -> TensorView:
 @rule("conv")
 def _conv(
     g: TensorView, y: TensorView, x: TensorView, w: TensorView, bias: object, *how: Any, flip: bool, **_: Any
-) -> Shares:
+) -> Vjps:
     dy, image, filters = _factors(g, x, w)
     yield x, lambda: ops.conv_dgrad(dy, filters, x.shape, *how, flip=flip)
     yield w, lambda: ops.conv_wgrad(image, dy, w.shape, *how, flip=flip)
@@ -245,7 +245,7 @@ def _conv(
 @rule("conv_dgrad")
 def _conv_dgrad(
     g: TensorView, y: TensorView, dy: TensorView, w: TensorView, _: object, *how: Any, flip: bool, **__: Any
-) -> Shares:
+) -> Vjps:
     image, result, filters = _factors(g, dy, w)
     yield dy, lambda: ops.conv(image, filters, None, *how, flip=flip)
     yield w, lambda: ops.conv_wgrad(image, result, w.shape, *how, flip=flip)
@@ -254,7 +254,7 @@ def _conv_dgrad(
 @rule("conv_wgrad")
 def _conv_wgrad(
     g: TensorView, y: TensorView, x: TensorView, dy: TensorView, _: object, *how: Any, flip: bool, **__: Any
-) -> Shares:
+) -> Vjps:
     filters, image, result = _factors(g, x, dy)
     yield x, lambda: ops.conv_dgrad(result, filters, x.shape, *how, flip=flip)
     yield dy, lambda: ops.conv(image, filters, None, *how, flip=flip)
@@ -272,7 +272,7 @@ def _conv_transpose(
     output_padding: sweeps.PerAxis,
     groups: int,
     dilation: sweeps.PerAxis,
-) -> Shares:
+) -> Vjps:
     rank = w.ndim - 2
     image, result, filters = (ops.unsqueeze(t, 0) if t.ndim < w.ndim else t for t in _factors(g, x, w))
     margins = sweeps.per_axis(padding, rank, "padding", 0)
@@ -284,5 +284,5 @@ def _conv_transpose(
 
 
 @rule("max_pool")
-def _max_pool(g: TensorView, y: TensorView, x: TensorView, *how: Any) -> Shares:
-    yield x, lambda: pools.max_pool_share(g, x, how)
+def _max_pool(g: TensorView, y: TensorView, x: TensorView, *how: Any) -> Vjps:
+    yield x, lambda: pools.max_pool_vjp(g, x, how)

@@ -1,4 +1,4 @@
-"""What the rules share. A tensor's cotangent has its shape, and is the gradient of the loss by it.
+"""Helpers for the rules of vector-Jacobian products (VJPs). A cotangent is the loss's gradient by a tensor.
 
 That of a complex tensor is the conjugate of PyTorch's gradient, so that the rules for real numbers hold.
 """
@@ -13,13 +13,13 @@ from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, reductions, views
 
-# For each operand, what computes its share of the cotangent. Only those that are wanted are called. A share
+# For each operand, what computes its vector-Jacobian product. Only those that are wanted are called. A VJP
 # must be linear in the result's cotangent, and may still have axes along which the operand was broadcast.
-Shares: TypeAlias = Iterable[tuple[object, Callable[[], TensorView]]]
+Vjps: TypeAlias = Iterable[tuple[object, Callable[[], TensorView]]]
 
 
 def gradient_type(dtype: DataType) -> DataType:
-    """Gradients are far too small for an 8-bit float."""
+    """The dtype of a tensor's gradient. Gradients are far too small for an 8-bit float."""
     return DataType.BFloat16 if dtype.bits == 8 else dtype
 
 
@@ -44,18 +44,18 @@ def with_axes(x: TensorView, rank: int, dims: Sequence[int]) -> TensorView:
     return x if x.ndim == rank else views.broadcast(x, [d in dims for d in range(rank)])
 
 
-def fitted(share: TensorView, x: TensorView) -> TensorView:
-    """A share with the shape and the dtype of a cotangent of `x`.
+def fitted(vjp: TensorView, x: TensorView) -> TensorView:
+    """Gives a VJP the shape and the dtype of a cotangent of `x`.
 
     One that is only passing through a float32 tensor stays narrow, so that a product can load it as it is.
     """
-    if share.dtype.kind is Kind.Complex and x.dtype.kind is not Kind.Complex:
-        share = pointwise.real(share)
-    own, shape, added = build.extents(x), build.extents(share), share.ndim - x.ndim
-    repeated = [d for d in range(share.ndim) if d < added or own[d - added] == 1 != shape[d]]
+    if vjp.dtype.kind is Kind.Complex and x.dtype.kind is not Kind.Complex:
+        vjp = pointwise.real(vjp)
+    own, shape, added = build.extents(x), build.extents(vjp), vjp.ndim - x.ndim
+    repeated = [d for d in range(vjp.ndim) if d < added or own[d - added] == 1 != shape[d]]
     if added > 0:
-        share = views.squeeze(summed(share, repeated, keepdim=True), range(added))
+        vjp = views.squeeze(summed(vjp, repeated, keepdim=True), range(added))
     elif added == 0:
-        share = summed(share, repeated, keepdim=True)
+        vjp = summed(vjp, repeated, keepdim=True)
     dtype = gradient_type(x.dtype)
-    return spread(share if share.dtype.compute is dtype else build.convert(share, dtype), own)
+    return spread(vjp if vjp.dtype.compute is dtype else build.convert(vjp, dtype), own)

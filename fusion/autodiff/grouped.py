@@ -12,7 +12,10 @@ from tilefuse.fusion.ops.symbolic import Size
 
 
 def innermost_axis(w: TensorView) -> int | None:
-    """Of the input that `w` comes from. Its gradient is formed in that order, and needs no transposing."""
+    """The contiguous axis of the input that `w` comes from.
+
+    Its gradient is formed in that order, and needs no transposing.
+    """
     if w.memory is not None:
         return w.memory.order[-1]
     if len(w.operands) != 1 or w.operands[0].ndim != w.ndim or (d := innermost_axis(w.operands[0])) is None:
@@ -23,7 +26,7 @@ def innermost_axis(w: TensorView) -> int | None:
 
 
 def weight_gradient(x: TensorView, dy: TensorView, offsets: TensorView) -> TensorView:
-    """[E, K, N], of x [M, K] and dy [M, N].
+    """The gradient [E, K, N] by the weights, from x [M, K] and dy [M, N].
 
     Only the device knows how long a group is, and a product's sum has one length. So each group is dealt into
     blocks of the mean length, padded with zeros. That never takes more than two blocks for each group.

@@ -25,7 +25,7 @@ from tilefuse.fusion.ops.pooling import pool_sweeps
 
 
 def _windows(x: TensorView, how: Sequence[Any]) -> TensorView:
-    """Over [n, channel, *positions, *taps]. It is a constant, and no View, if no window meets an element."""
+    """The windows as [n, channel, *positions, *taps]: a constant, and no View, if none meets an element."""
     return window(
         ops.cast(x, x.dtype), build.extents(x)[1], pool_sweeps(x, *how), identity("maximum", x.dtype)
     )
@@ -48,15 +48,15 @@ def _at_maximum(patches: TensorView, view: View, labels: TensorView, largest: in
 
 
 def _collected(patches: TensorView, g: TensorView, chosen: TensorView, own: TensorView) -> TensorView:
-    """Each element asks the windows that cover it, and sums the cotangents of those that chose it."""
+    """Sums, for each element, the cotangents of the windows that cover it and chose it."""
     rank = _taps(patches).start
     offers = readers(patches, with_axes(g, patches.ndim, _taps(patches)))
     terms = ops.where(ops.eq(readers(patches, chosen), own), offers, 0)
     return summed(terms, range(rank, terms.ndim))
 
 
-def max_pool_share(g: TensorView, x: TensorView, how: Sequence[Any]) -> TensorView:
-    """A window's whole cotangent goes to one element, as in PyTorch."""
+def max_pool_vjp(g: TensorView, x: TensorView, how: Sequence[Any]) -> TensorView:
+    """The VJP of `max_pool`. A window's whole cotangent goes to one element, as in PyTorch."""
     patches = _windows(x, how)
     if not isinstance(view := patches.definition, View):
         return ops.zeros_like(x)
@@ -113,7 +113,7 @@ def avg_pool_dgrad(dy: TensorView, shape: Shape, *how: Any) -> TensorView:
     if build.is_empty(y.extents):
         return x
     while y is not x:  # a chain, whose other operands are the divisors
-        operand, share = next(iter(primitives.shares(y, dy)))
+        operand, vjp = next(iter(primitives.vjps(y, dy)))
         y = build.tensor(operand)
-        dy = fitted(share(), y)
+        dy = fitted(vjp(), y)
     return dy

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilefuse.fusion import ops
-from tilefuse.fusion.autodiff.cotangents import Shares, gradient_type, spread, summed, wide, with_axes
+from tilefuse.fusion.autodiff.cotangents import Vjps, gradient_type, spread, summed, wide, with_axes
 from tilefuse.fusion.autodiff.transposing import transposed
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import ONE
@@ -34,7 +34,7 @@ def _of_angle(numerator: TensorView, a: TensorView, b: TensorView) -> TensorView
     return ops.where(ops.eq(square, 0), 0, numerator / square)
 
 
-# For each operand, its share from the cotangent g, the result y and the operands. None is zero.
+# For each operand, its VJP from the cotangent g, the result y and the operands. None is zero.
 POINTWISE: dict[str, tuple[_Rule | None, ...]] = {
     "add": (lambda g, *_: g, lambda g, *_: g),
     "sub": (lambda g, *_: g, lambda g, *_: -g),
@@ -80,10 +80,10 @@ POINTWISE: dict[str, tuple[_Rule | None, ...]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
     **dict.fromkeys(("floor_divide", "trunc_divide"), (None, None)),
 }
-_SELECTIONS = CONVERSIONS | {"add", "sub", "neg", "where"}  # their shares are exact in the cotangent's dtype
+_SELECTIONS = CONVERSIONS | {"add", "sub", "neg", "where"}  # their VJPs are exact in the cotangent's dtype
 
 
-def shares(y: TensorView, g: TensorView) -> Shares:
+def vjps(y: TensorView, g: TensorView) -> Vjps:
     match y.definition:
         case Pointwise(function, operands) if function in POINTWISE:
             g = _unexpanded(g) if function in _SELECTIONS else wide(_unexpanded(g))
@@ -105,7 +105,10 @@ def shares(y: TensorView, g: TensorView) -> Shares:
 
 
 def _unexpanded(g: TensorView) -> TensorView:
-    """A sum's cotangent repeats along the summed axes. Work on it alone is done before it does."""
+    """Undoes the repetition of a sum's cotangent along the summed axes.
+
+    Work on it alone is then done once.
+    """
     return g.operands[0] if isinstance(g.definition, Expand) else g
 
 
@@ -114,7 +117,10 @@ def _pointwise(rule: _Rule, g: TensorView, y: TensorView) -> TensorView:
 
 
 def _of_extreme(g: TensorView, y: TensorView, x: TensorView, dims: Sequence[int]) -> TensorView:
-    """Shared evenly among ties. The extreme is found again, since x may have been rounded to be saved."""
+    """The VJP of a maximum or a minimum, which ties share evenly.
+
+    The extreme is found again, since x may have been rounded to be saved.
+    """
     assert isinstance(y.definition, Reduction)
     x = ops.cast(x, x.dtype)
     is_extreme = ops.eq(x, (ops.amax if y.definition.function == "maximum" else ops.amin)(x, dims, True))
@@ -122,7 +128,7 @@ def _of_extreme(g: TensorView, y: TensorView, x: TensorView, dims: Sequence[int]
 
 
 def _of_prod(g: TensorView, y: TensorView, x: TensorView, dims: Sequence[int]) -> TensorView:
-    """The product of the others, which a division gives only where no factor is zero."""
+    """The VJP of a product. It multiplies the other factors, as a division fails where one is zero."""
     is_zero = ops.eq(x, 0)
     factors, zeros = ops.where(is_zero, 1, wide(x)), build.convert(is_zero, DataType.Int)
     others = ops.prod(factors, dims, True) / factors
@@ -138,7 +144,10 @@ _REDUCTIONS: dict[str, _Rule] = {
 
 
 def _scattered(g: TensorView, source: TensorView, index: TensorView, dim: int) -> TensorView:
-    """Axes along which one source serves different indices, as in an embedding, make one list of terms."""
+    """The VJP of a gather.
+
+    Axes along which one source serves different indices, as in an embedding, make one list of terms.
+    """
     own, shape, picks = build.extents(source), build.extents(g), build.extents(index)
     repeated = [d for d in range(g.ndim) if d != dim and own[d] == 1 != shape[d]]
     terms = sorted([dim, *repeated])
@@ -164,7 +173,7 @@ def _unplaced(operand: TensorView) -> tuple[TensorView, list[int | None]]:
 
 
 def _as_operand(g: TensorView, dtype: DataType) -> TensorView:
-    """One tensor for both products to load. Of a view with zeros around it, each would pack a copy."""
+    """One tensor for both products to load. Given a view with zeros around it, each would pack a copy."""
     tv = g
     while isinstance(view := tv.definition, View):
         if view.valid is not None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import primitives
 from tilefuse.fusion.autodiff.composites import DETACHED, RULES
-from tilefuse.fusion.autodiff.cotangents import Shares, conjugate, fitted
+from tilefuse.fusion.autodiff.cotangents import Vjps, conjugate, fitted
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.operators import OPS
@@ -24,7 +24,7 @@ def is_inexact(tv: TensorView) -> bool:
 
 
 def reached(result: TensorView, tape: Tape) -> set[TensorView]:
-    """What PyTorch would give a gradient, even if that is zero, as through `floor` or an empty batch."""
+    """The tensors that PyTorch would give a gradient, even a zero, as through `floor` or an empty batch."""
 
     def operands(tv: TensorView) -> Sequence[TensorView]:
         origin = tape[tv][-1] if tv in tape else None
@@ -39,9 +39,9 @@ def _ruled(tv: TensorView, tape: Tape) -> Origin | None:
     return next((origin for origin in reversed(tape.get(tv, ())) if origin.name in RULES), None)
 
 
-def _shares(tv: TensorView, g: TensorView, tape: Tape) -> Shares:
+def _vjps(tv: TensorView, g: TensorView, tape: Tape) -> Vjps:
     if (origin := _ruled(tv, tape)) is None:
-        return primitives.shares(tv, g)
+        return primitives.vjps(tv, g)
     call = inspect.signature(OPS[origin.name]).bind(*origin.args, **origin.kwargs)
     call.apply_defaults()
     return RULES[origin.name](g, tv, *call.args, **call.kwargs)
@@ -53,7 +53,7 @@ def gradients(
     seeds: Sequence[tuple[TensorView, TensorView]],
     wanted: Collection[TensorView],
 ) -> dict[TensorView, TensorView]:
-    """Of the `wanted` inputs. `seeds` pairs results with their cotangents."""
+    """The gradients of the `wanted` inputs. `seeds` pairs results with their cotangents."""
     forward = fusion.tensors
     active = {*wanted, *forward_slice(wanted)}
     names = _op_names(forward, tape)
@@ -70,14 +70,14 @@ def gradients(
                 total = functools.reduce(ops.add, terms) if terms else build.constant(0, tv.dtype, tv.extents)
                 found[tv] = build.convert(conjugate(total), tv.dtype)
             elif terms and tv in active and not build.is_empty(tv.extents):
-                for x, share in _shares(tv, functools.reduce(ops.add, terms), tape):
+                for x, vjp in _vjps(tv, functools.reduce(ops.add, terms), tape):
                     if isinstance(x, TensorView) and x in active and is_inexact(x):
-                        pending.setdefault(x, []).append(fitted(share(), x))
+                        pending.setdefault(x, []).append(fitted(vjp(), x))
     return found
 
 
 def _op_names(tensors: Sequence[TensorView], tape: Tape) -> dict[TensorView, str]:
-    """For messages. The insides of an op are defined just before its result."""
+    """The op that made each tensor, for messages. An op's insides are defined just before its result."""
     names, name = {}, "an input"
     for tv in reversed(tensors):
         name = names[tv] = tape[tv][-1].name if tv in tape else name

@@ -15,7 +15,7 @@ from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 
 
 def volume(tv: TensorView) -> int:
-    """For the sizes that were traced."""
+    """The number of elements, for the sizes that were traced."""
     return tv.fusion.sizes.hint(algebra.multiply(*tv.extents)) or 0
 
 

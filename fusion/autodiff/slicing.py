@@ -49,7 +49,7 @@ def slice_logits(
             for dim in sorted(
                 range(product.ndim), key=lambda d: -(fusion.sizes.hint(product.extents[d]) or 0)
             ):
-                region = _Region(product, dim, forward)
+                region = _SlicedRegion(product, dim, forward)
                 if region.grow(gradients.values()) and (parts := _parts(product.extents[dim])):
                     rounded.append(region.agree_on_rounding(results))
                     region.repeat(parts, rounded[-1], gradients)
@@ -69,7 +69,7 @@ def _parts(extent: Expr) -> list[tuple[int, Expr]]:
     return [(start, sizes.extent(extent - start if start == starts[-1] else width)) for start in starts]
 
 
-class _Region:
+class _SlicedRegion:
     """The tensors of the backward pass that follow from a product, and keep one of its axes."""
 
     def __init__(self, product: TensorView, dim: int, forward: Collection[TensorView]) -> None:
@@ -82,7 +82,10 @@ class _Region:
         return () if tv.reduction_axes and tv in self._forward else tv.operands
 
     def grow(self, gradients: Collection[TensorView]) -> bool:
-        """False if some tensor needs all slices at once, or if another is as large as the product."""
+        """Grows the region.
+
+        False if a tensor needs all slices at once, or if another is as large as the product.
+        """
         needed, later = set(backward_slice(gradients, sources=self._operands)), set()
         for tv in self._product.fusion.tensors:
             operands = self._operands(tv) if tv in needed else ()
@@ -111,7 +114,7 @@ class _Region:
         return any(volume(beneath(x, is_view)) >= volume(self._product) for x in kept)
 
     def agree_on_rounding(self, results: Collection[TensorView]) -> set[TensorView]:
-        """Both passes must find the same logits, or the probabilities would not add up to one.
+        """Makes both passes find the same logits, or the probabilities would not add up to one.
 
         A narrow tensor is rounded wherever a pass happens to be cut, so it is declared wide. If something
         needs one as it is, or takes a part and so has it stored, they are returned for both passes to round.
@@ -167,7 +170,7 @@ class _Region:
 
 
 def _narrowed(end: TensorView, piece: TensorView | None) -> tuple[TensorView, TensorView]:
-    """Pieces wait in memory until they are joined, so a conversion of the whole is applied to them first."""
+    """Applies a conversion of the whole to its pieces, since they wait in memory until they are joined."""
     match end.consumers:
         case [only] if isinstance(only.definition, Pointwise) and only.definition.function == "convert":
             return only, only if piece is None else build.convert(piece, only.dtype)

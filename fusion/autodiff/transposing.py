@@ -31,7 +31,7 @@ def transposed(y: TensorView, g: TensorView) -> TensorView:
 
 
 def readers(window: TensorView, x: TensorView) -> TensorView:
-    """For each element of a window's source, on further axes: `x` at the positions that read it, or zero."""
+    """Reads `x` at the positions that read each element of a window's source, or zero, on further axes."""
     solver = _Solver(_read(window))
     is_solved = solver.solves()
     assert is_solved, "a window's index is linear"
@@ -103,7 +103,10 @@ class _Solver:
 
 
 def _scattered(g: TensorView, read: IndexMap, source: Sequence[Expr]) -> TensorView:
-    """Any index at all, such as a reflection's. Where each axis has its own, they are taken one by one."""
+    """Transposes a view with any index, such as a reflection's.
+
+    Where each axis has an index of its own, they are taken one by one.
+    """
     *index, valid = read.results
     shape = build.extents(g)
 

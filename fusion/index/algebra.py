@@ -139,7 +139,7 @@ def _without(atoms: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _divide_terms(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """(q, r) with a == q * b + r, where q takes the terms that are visibly multiples of b."""
+    """Returns (q, r) with a == q * b + r, where q takes the terms that are visibly multiples of b."""
     dividend, divisor = terms_of(a), terms_of(b)
     lead = max(divisor, key=len)
     quotient: Terms = {}
@@ -154,13 +154,13 @@ def _divide_terms(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def exact_quotient(a: Index, b: Index) -> Expr | None:
-    """a / b if b visibly divides a."""
+    """Returns a / b if b visibly divides a."""
     quotient, remainder = _divide_terms(expr(a), expr(b))
     return quotient if remainder == 0 else None
 
 
 def split_low(a: Expr, step: int) -> tuple[Expr, Expr]:
-    """(high, low) with a == high + low and 0 <= low < g, for some g that divides both high and `step`."""
+    """Returns (high, low) with a == high + low and 0 <= low < g, for a g that divides high and `step`."""
     terms = terms_of(a)
     steps = {atoms: abs(c) * math.prod(atom.divisor for atom in atoms) for atoms, c in terms.items()}
     for g in sorted({math.gcd(step, s) for s in steps.values()} - {1}, reverse=True):
@@ -172,7 +172,7 @@ def split_low(a: Expr, step: int) -> tuple[Expr, Expr]:
 
 
 def _cancel(a: Expr, b: Expr) -> tuple[Expr, Expr, int]:
-    """(a / g, b / g, g) for the largest g that divides every coefficient."""
+    """Returns (a / g, b / g, g) for the largest g that divides every coefficient."""
     top, bottom = terms_of(a), terms_of(b)
     g = math.gcd(*top.values(), *bottom.values())
     if g == 1:
@@ -271,7 +271,7 @@ def _is_negative(e: Expr) -> bool:
 
 
 def _sides(difference: Expr) -> tuple[Expr, Expr]:
-    """(a, b) with a - b == difference and no negative coefficient."""
+    """Returns (a, b) with a - b == difference and no negative coefficient."""
     terms = terms_of(difference)
     return (
         from_terms({atoms: c for atoms, c in terms.items() if c > 0}),
@@ -306,7 +306,7 @@ def equal(a: Index, b: Index) -> Expr:
 
 
 def within(index: Index, extent: Index) -> Expr:
-    """0 <= index < extent."""
+    """The predicate 0 <= index < extent."""
     return all_of([at_most(0, index), less(index, extent)])
 
 
@@ -414,7 +414,7 @@ def _without_inner_remainders(e: Expr) -> Expr:
 
 
 def are_same(these: Sequence[Expr], those: Sequence[Expr]) -> bool:
-    """Like ==, but it also sees that (i + j % (A * B)) % B is (i + j) % B.
+    """Whether the expressions are equal. Unlike ==, it sees that (i + j % (A * B)) % B is (i + j) % B.
 
     `mod` keeps such a remainder, whose narrow range lets other rules apply.
     """
@@ -442,7 +442,7 @@ def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def linear(e: Expr, variables: Iterable[Var]) -> tuple[Expr, dict[Var, Expr]] | None:
-    """(origin, strides) with e == origin + sum(strides[v] * v), or None if e has no such form."""
+    """Returns (origin, strides) with e == origin + sum(strides[v] * v), or None if e has no such form."""
     strides: dict[Var, Terms] = {var: {} for var in variables}
     origin: Terms = {}
     for atoms, c in terms_of(e).items():

@@ -32,7 +32,7 @@ class Expr:
     _hash: int
 
     def _seal(self, key: tuple[Any, ...], lo: int, hi: int, divisor: int = 1) -> None:
-        """For an expression with operands."""
+        """Sets the key, the range and the hash of an expression with operands."""
         self.key, self.divisor = key, divisor
         self.lo, self.hi = lo, hi
         self._hash = hash((key[0], *[arg._hash for arg in self.args]))
@@ -193,7 +193,7 @@ class Max(Binary):
 
 
 class Xor(Binary):
-    """Of two operands that are not negative."""
+    """The exclusive or of two operands that are not negative."""
 
     rank = 7
 

@@ -76,7 +76,7 @@ class Sizes:
         return bool(hint)
 
     def expect(self, condition: Expr) -> bool:
-        """As `decide`, but true where it takes hints to tell. For what a valid definition needs."""
+        """Whether a condition that a valid definition needs holds. It is true where only hints could tell."""
         return self.hint(self.resolve(condition)) is None or self.decide(condition)
 
     def unify(self, a: Index, b: Index) -> bool:

@@ -92,7 +92,7 @@ class Assertion(str):
 
 @dataclass(frozen=True, eq=False)
 class Pointwise:
-    """A function of `functions.FUNCTIONS`, or an `Assertion`, element by element."""
+    """A function of `scalars.FUNCTIONS`, or an `Assertion`, element by element."""
 
     function: str
     operands: tuple[TensorView, ...]
@@ -212,7 +212,7 @@ class Gather:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Folds the result's reduction axes with a function of `functions.REDUCTIONS`."""
+    """Folds the result's reduction axes with a function of `scalars.REDUCTIONS`."""
 
     function: str
     operands: tuple[TensorView]

@@ -72,7 +72,7 @@ def mish(x: Operand) -> TensorView:
 
 @op
 def hardtanh(x: Operand, min_val: Operand = -1, max_val: Operand = 1) -> TensorView:
-    """As `clamp`, but integers stay integers: a bound that is a float is truncated."""
+    """Clamps `x` to a range. Integers stay integers, so a bound that is a float is truncated."""
     if kind_of(x) is Kind.Integer:
         min_val, max_val = map(_whole, (min_val, max_val))
     return pointwise.clamp(x, min_val, max_val)

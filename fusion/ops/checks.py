@@ -37,7 +37,7 @@ def in_range(index: TensorView, size: Expr, *, wraps: bool = False) -> TensorVie
 
 @op
 def checked_index(index: TensorView, size: Size | int, wraps: bool) -> TensorView:
-    """`in_range`, for an operator of PyTorch that is written with other ops."""
+    """Checks indices by `in_range`, for an operator of PyTorch that is written with other ops."""
     return in_range(index, build.new_extent(size), wraps=wraps)
 
 

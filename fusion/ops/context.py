@@ -68,7 +68,7 @@ _running: ContextVar[OpCall | None] = ContextVar("running", default=None)
 
 @contextmanager
 def building(fusion: Fusion, recording: Recording | None = None) -> Iterator[None]:
-    """Ops of this thread add to `fusion`, and `recording` notes each call."""
+    """Has this thread's ops add to `fusion`, and `recording` note each call."""
     tokens = DEFINING.set(fusion), _recording.set(recording), _overwritten.set({})
     try:
         yield

@@ -112,7 +112,7 @@ def _finish(
 
 
 def _product(matrix: TensorView, filters: TensorView) -> TensorView:
-    """[group, phase, pixel, column] times [group, phase, channel, column]."""
+    """Multiplies [group, phase, pixel, column] by [group, phase, channel, column]."""
     shape = [*matrix.extents[:3], filters.extents[2], matrix.extents[3]]
     return accumulate([(matrix, [0, 1, 2, 4]), (filters, [0, 1, 3, 4])], shape, [4])
 

@@ -57,7 +57,7 @@ def weight_gradient(x: TensorView, dy: TensorView, sweeps: Sequence[Sweep], mult
 def input_gradient(
     dy: TensorView, w: TensorView, sweeps: Sequence[Sweep], groups: int, multiplier: int
 ) -> TensorView:
-    """Over [n, channel, *positions, *taps, the group's output channel]."""
+    """The gradient by the input, as a sum over [n, channel, *positions, *taps, group's output channel]."""
     rank = len(sweeps)
     inner = [*(s.taps for s in sweeps), multiplier]
     outer: list[Index] = [dy.extents[0], groups, *(s.size for s in sweeps)]

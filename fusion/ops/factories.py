@@ -68,7 +68,7 @@ def arange(
     *,
     dtype: DataType | None = None,
 ) -> TensorView:
-    """`arange(end)`, or from `start` up to `end`."""
+    """Evenly spaced numbers from 0 or `start`, up to but not including `end`."""
     if end is None:
         start, end = 0, start
     if not all(isinstance(number, int | float | Size) for number in (start, end, step)):

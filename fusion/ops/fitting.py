@@ -30,7 +30,7 @@ def finite_range(dtype: DataType) -> tuple[float, float]:
 
 @cache
 def _open_range(dtype: DataType) -> tuple[float, float]:
-    """The numbers strictly between these two truncate or round to a finite value of the dtype."""
+    """The bounds strictly between which numbers truncate or round to a finite value of the dtype."""
     lowest, highest = finite_range(dtype)
     if dtype.kind is Kind.Integer:
         return lowest - 1, highest + 1

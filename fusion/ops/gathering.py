@@ -43,7 +43,7 @@ def index_select(x: TensorView, dim: int, index: TensorView) -> TensorView:
 
 @op
 def index_select_or_zero(x: TensorView, dim: int, index: TensorView) -> TensorView:
-    """`take`, for an operator of PyTorch that is written with other ops."""
+    """Selects by `take`, for an operator of PyTorch that is written with other ops."""
     return take(x, dim, index)
 
 
@@ -68,7 +68,10 @@ def _require_same_rank(x: TensorView, index: TensorView) -> None:
 
 @op
 def gather(x: TensorView, dim: int, index: TensorView) -> TensorView:
-    """The result has the shape of `index`, which off `dim` may be smaller than that of `x`."""
+    """Reads `x` along `dim` at the positions in `index`.
+
+    The result has the shape of `index`, which off `dim` may be smaller than that of `x`.
+    """
     _require_same_rank(x, index)
     sizes, dim = build.sizes(), build.axis(dim, x.ndim)
     for d, (have, need) in enumerate(zip(x.extents, index.extents, strict=True)):
@@ -85,7 +88,7 @@ def gather(x: TensorView, dim: int, index: TensorView) -> TensorView:
 
 @op
 def take_along_dim(x: TensorView, index: TensorView, dim: int) -> TensorView:
-    """As `gather`, but off `dim` the two broadcast, and a negative index counts from the end."""
+    """Gathers along `dim`, off which `x` and the indices broadcast. A negative index counts from the end."""
     _require_same_rank(x, index)
     dim = build.axis(dim, x.ndim)
     return take_along(x, in_range(index, build.extents(x)[dim], wraps=True), dim)

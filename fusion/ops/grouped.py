@@ -13,7 +13,7 @@ from tilefuse.fusion.schedule.grouped import GatherGroup
 
 
 def groups_of_rows(offsets: TensorView, x: TensorView) -> TensorView:
-    """[1, M, 1]: the first group that ends after each row of `x`, or else the number of groups."""
+    """The first group that ends after each row of `x`, or else the number of groups, as [1, M, 1]."""
     shape = [build.extents(offsets)[0], build.extents(x)[0], ONE]
     ends = build.arrange(GroupEnds, offsets, [shape[0], ONE, ONE], [0])
     rows, groups = (build.along(shape, d, lambda i: i, DataType.Int) for d in (1, 0))

@@ -1,4 +1,4 @@
-"""Turns the errors that Python raises for habits from NumPy and PyTorch into ones that say what to write."""
+"""Error hints: turns Python's errors for NumPy's and PyTorch's idioms into ones that say what to write."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _WRONG_CALL = re.compile(r"([\w.]+)\(\) ((?:got|takes|missing) .*)")
 
 
 @contextmanager
-def explaining_habits() -> Iterator[None]:
-    """For the code that defines a fusion."""
+def error_hints() -> Iterator[None]:
+    """Adds a hint to the errors of the code that defines a fusion."""
     try:
         yield
     except (AttributeError, TypeError) as error:

@@ -47,7 +47,10 @@ def _place(x: TensorView, shape: Sequence[Expr], offsets: Sequence[Expr], fill: 
 def pad(
     x: TensorView, pad: Sequence[Size | int], mode: str = "constant", value: Operand | None = None
 ) -> TensorView:
-    """`pad` lists (before, after) for the last axis, then for the one before it. Negative amounts crop."""
+    """Pads or crops the last axes.
+
+    `pad` lists (before, after) for the last axis, then for the one before it. Negative amounts crop.
+    """
     sizes, old = build.sizes(), build.extents(x)
     amounts = [as_expr(amount, "an amount of padding") for amount in build.as_tuple(pad)]
     if len(amounts) % 2 or len(amounts) > 2 * len(old):

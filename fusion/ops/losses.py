@@ -86,7 +86,7 @@ def cross_entropy(
     label_smoothing: Operand = 0.0,
     softcap: Operand | None = None,
 ) -> TensorView:
-    """Of logits against class indices. The classes are on axis 1, or on the only axis.
+    """The cross-entropy of logits against class indices. The classes are on axis 1, or on the only axis.
 
     With `softcap`, the logits are `softcap * tanh(input / softcap)`. A target that is neither a class nor
     `ignore_index` fails an assertion.

@@ -70,7 +70,10 @@ def layer_norm(
 def rms_norm(
     x: TensorView, normalized_shape: Shape, weight: TensorView | None = None, eps: Operand | None = None
 ) -> TensorView:
-    """`eps` defaults to the machine epsilon of the type that `x` is computed in."""
+    """Divides each row by its root mean square.
+
+    `eps` defaults to the machine epsilon of the type that `x` is computed in.
+    """
     x, dtype = reductions.floats(x)
     dims = _row_axes(x, normalized_shape, weight=weight)
     eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps

@@ -243,7 +243,7 @@ def masked_fill(x: TensorView, mask: Operand, value: Operand) -> TensorView:
 
 
 def _checked_to_fit(value: TensorView, dtype: DataType) -> TensorView:
-    """PyTorch takes a 0-d tensor for the number that it holds here, and refuses one that would overflow."""
+    """Checks that a 0-d tensor fits the dtype, as PyTorch takes it for the number that it holds here."""
     if not {value.dtype.kind, dtype.kind} <= ORDERED & NUMERIC:
         return value
     (lowest, highest), (least, most) = finite_range(dtype), finite_range(value.dtype)
@@ -291,7 +291,7 @@ def isnan(x: Operand) -> TensorView:
 
 
 def _magnitude(x: Operand) -> TensorView:
-    """Rounded first: a value that overflows its 16 bits is infinite wherever it is stored."""
+    """The magnitude after rounding, since a value that overflows its 16 bits is stored as infinite."""
     is_narrow = isinstance(x, TensorView) and x.dtype.kind is Kind.Float and x.dtype.bits == 16
     return abs(widened(cast(x, promoted(x)) if is_narrow else x)[0])
 

@@ -62,7 +62,7 @@ def _like(x: TensorView, result: TensorView) -> TensorView:
 
 
 def _mean(x: TensorView, moves: Sequence[Sweep], divisor: Callable[..., Expr | int]) -> TensorView:
-    """`divisor` takes the position on each spatial axis."""
+    """The mean of each window. `divisor` takes the position on each spatial axis."""
     build.require_kind(x.dtype, {Kind.Float})
     total = build.convert(_fold("add", x, moves), x.dtype.compute)
     counts = build.iota([ONE, ONE, *build.extents(total)[2:]], lambda n, c, *at: divisor(*at), total.dtype)
@@ -111,7 +111,10 @@ def avg_pool(
 
 @op
 def adaptive_avg_pool2d(x: TensorView, output_size: int | Sequence[int | None]) -> TensorView:
-    """Each output size must divide the input's, which becomes part of the specialization unless it is 1."""
+    """Averages equal windows down to the output size.
+
+    Each output size must divide the input's, which becomes part of the specialization unless it is 1.
+    """
 
     def pool(x: TensorView) -> TensorView:
         sizes, known = build.extents(x)[2:], build.sizes()

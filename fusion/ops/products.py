@@ -180,7 +180,10 @@ def _add_product(
     term = addend(c, total, "the addend")
 
     def scaled(x: TensorView, factor: Operand, name: str) -> TensorView:
-        """A factor of zero leaves `x` unread, as in BLAS, so that a NaN in it does not spread."""
+        """Multiplies `x` by a factor.
+
+        Zero leaves it unread, as in BLAS, so that a NaN in it does not spread.
+        """
         if isinstance(factor, int | float) and factor in (0, 1):
             return x if factor else build.constant(0, total.dtype, x.extents)
         if kind_of(factor).value > total.dtype.kind.value:

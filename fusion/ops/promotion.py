@@ -83,7 +83,9 @@ def promote_types(a: DataType, b: DataType) -> DataType:
 
 
 def result_type(operands: Sequence[Operand], *, scalar: bool, at_least: Kind = Kind.Bool) -> DataType:
-    """Tensors with axes decide. 0-d tensors, and then numbers, count only if they are of a higher kind.
+    """The dtype that the operands promote to.
+
+    Tensors with axes decide. 0-d tensors, and then numbers, count only if they are of a higher kind.
 
     If `scalar`, the result is itself to be a Python number, with Python's precision.
     """

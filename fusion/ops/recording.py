@@ -21,8 +21,8 @@ _FOREIGN = "was not made inside this definition. Call every op inside its `with`
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """`results = OPS[name](*args, **kwargs)`.
+class RecordedCall:
+    """One recorded op: `results = OPS[name](*args, **kwargs)`.
 
     A tensor or Size among the arguments is an input or the result of exactly one earlier call. Sequences are
     tuples. A result that is a Python value came from a size, and must come out the same in a replay.
@@ -40,7 +40,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.inputs: list[TensorView] = []
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.outputs: list[TensorView] = []
         self._known: set[int] = set()  # ids of values that the lists above keep alive
 
@@ -60,7 +60,7 @@ class Recording:
         map_leaves(self._require_known, (args, kwargs))
         results = map_leaves(self._introduce, results)
         call = current_call()
-        self.calls.append(Call(call.name, args, kwargs, results, call.location))
+        self.calls.append(RecordedCall(call.name, args, kwargs, results, call.location))
         return results
 
     def _require_known(self, value: object) -> None:

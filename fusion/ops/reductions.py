@@ -19,7 +19,10 @@ from tilefuse.fusion.ops.symbolic import Size
 
 
 def reduced_axes(x: TensorView, dim: Dims) -> tuple[int, ...]:
-    """None or an empty list means every axis. A 0-d tensor accepts dim 0, and has nothing to reduce."""
+    """The axes that a `dim` argument names.
+
+    None or an empty list means every axis. A 0-d tensor accepts dim 0, and has nothing to reduce.
+    """
     rank = build.tensor(x).ndim
     named = () if dim is None else build.axes(dim, max(1, rank))
     return named if named and rank else tuple(range(rank))
@@ -49,7 +52,7 @@ def count_along(x: TensorView, dims: Sequence[int]) -> Size:
 
 
 def floats(x: TensorView, dtype: DataType | None = None) -> tuple[TensorView, DataType]:
-    """As `pointwise.widened`, for ops that take floats alone. Casts to `dtype` first, if it is given."""
+    """Widens the operand of an op that takes floats alone. Casts to `dtype` first, if it is given."""
     x = _as_requested(x, dtype)
     build.require_kind(x.dtype, {Kind.Float})
     return build.convert(x, x.dtype.compute), x.dtype
@@ -99,7 +102,7 @@ def freedom(x: TensorView, dims: Sequence[int], correction: Operand) -> Operand:
 
 
 def _variance(x: TensorView, dim: Dims, correction: Operand, keepdim: bool) -> TensorView:
-    """In two passes: the mean of squares less the squared mean would cancel away its digits."""
+    """The variance in two passes: the mean of squares less the squared mean would cancel its digits."""
     dims = reduced_axes(x, dim)
     deviation = x - mean(x, dims, keepdim=True)
     return _restore(sum(deviation * deviation, dims) / freedom(x, dims, correction), x.ndim, dims, keepdim)

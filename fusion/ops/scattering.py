@@ -71,7 +71,7 @@ def _varying_axes(x: TensorView) -> set[int]:
 
 
 def _without_repeats(index: TensorView, dim: int) -> TensorView:
-    """Indices that were expanded, as PyTorch's scatter_add needs them, are sorted only once."""
+    """Undoes the expansion of indices that PyTorch's scatter_add needs, so that they are sorted once."""
     kept = {dim, *_varying_axes(index)}
     shape = tuple(extent if d in kept else ONE for d, extent in enumerate(build.extents(index)))
     return index if shape == build.extents(index) else build.arrange(Slice, index, shape, range(index.ndim))
@@ -85,7 +85,7 @@ def _by_comparing(values: TensorView, dim: int, index: TensorView, size: Expr) -
 
 
 def _power_of_two_above(count: Expr) -> int:
-    """Only this is part of the specialization, and not the count."""
+    """Rounds a count up to a power of two. Only that is part of the specialization."""
     sizes = build.sizes()
     power = 1 << max(1, (sizes.hint(count) or 1) - 1).bit_length()
     sizes.decide(algebra.within(count - power // 2 - 1, power // 2))
@@ -93,7 +93,7 @@ def _power_of_two_above(count: Expr) -> int:
 
 
 def _by_sorting(values: TensorView, index: TensorView, size: Expr) -> TensorView:
-    """Of values [batch, count, width] and indices [batch, count], the sums [batch, size, width].
+    """Sums values [batch, count, width] by indices [batch, count] into [batch, size, width].
 
     Sorted by index, the terms of a position are a run. Each term gets the sum from itself to the end of its
     run or its block. The sums that begin blocks are the terms of the next level. A position then takes one
@@ -126,7 +126,7 @@ def _by_sorting(values: TensorView, index: TensorView, size: Expr) -> TensorView
 
 
 def _sums_to_block_ends(values: TensorView, bins: TensorView, rows: TensorView, block: int) -> TensorView:
-    """Term i is `values[rows[i]]`. Its sum is over the terms from i on that share its bin and its block."""
+    """For each i, sums the terms `values[rows[j]]` from j = i on that share its bin and its block."""
     batch, length = build.extents(bins)
 
     def following(x: TensorView) -> TensorView:
@@ -200,7 +200,7 @@ def index_add(
 
 @op
 def index_add_in_range(x: TensorView, dim: int, index: TensorView, source: TensorView) -> TensorView:
-    """As `index_add`, but an index out of range adds nothing. It is for operators of PyTorch."""
+    """An `index_add` in which an index out of range adds nothing. It is for operators of PyTorch."""
     return _index_add(x, dim, index, source, 1, checks=False)
 
 

@@ -139,7 +139,10 @@ def _pieces(x: TensorView, dim: int, lengths: Sequence[Expr]) -> tuple[TensorVie
 
 
 def _equal_pieces(x: TensorView, dim: int, length: Expr, count: int) -> tuple[TensorView, ...]:
-    """The last piece takes what is left. If it is as long as the others, it gets the same expression."""
+    """Cuts an axis into pieces of one size.
+
+    The last piece takes what is left. If it is as long as the others, it gets the same expression.
+    """
     sizes, total = build.sizes(), x.extents[dim]
     if sizes.expect(algebra.equal(total, length * count)):
         sizes.unify(total, length * count)

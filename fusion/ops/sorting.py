@@ -18,7 +18,7 @@ def length_of(x: TensorView) -> int:
 
 
 def in_runs(keys: TensorView, *lengths: int) -> TensorView:
-    """[batch, length] as [batch, the rest, *lengths]."""
+    """Reshapes [batch, length] to [batch, the rest, *lengths]."""
     inner = [algebra.expr(length) for length in lengths]
     rest = algebra.expr(length_of(keys)) // algebra.multiply(*inner)
     return views.split_axes(keys, [keys.extents[:1], [rest, *inner]])
@@ -39,7 +39,7 @@ def _last_below(runs: TensorView, limits: TensorView) -> TensorView:
 
 
 def _count_below(runs: TensorView, limits: TensorView) -> TensorView:
-    """The keys of [..., run, position] that are below each of the limits [..., limit]."""
+    """Counts the keys of [..., run, position] that are below each of the limits [..., limit]."""
     last = _last_below(views.unsqueeze(runs, -3), views.unsqueeze(views.unsqueeze(limits, -1), -1))
     return reductions.sum(views.squeeze(last + 1, -1), -1, dtype=DataType.Int32)
 
@@ -51,7 +51,7 @@ def count_below(keys: TensorView, limits: TensorView) -> TensorView:
 
 
 def _merged(keys: TensorView, run: int, count: int) -> TensorView:
-    """Each `count` sorted runs become one."""
+    """Merges each `count` sorted runs into one."""
     runs = in_runs(keys, count, run)
     # Flattening ends the kernel here, where there is one value to store for each key.
     ranks = views.flatten(_count_below(runs, in_runs(keys, count * run)))
@@ -67,7 +67,7 @@ def _merged(keys: TensorView, run: int, count: int) -> TensorView:
 
 
 def sort(keys: TensorView) -> TensorView:
-    """Each row of [batch, length] in ascending order."""
+    """Sorts each row of [batch, length] in ascending order."""
     run, length = 1, length_of(keys)
     while run < length:
         count = min(length // run, FIRST_MERGE if run == 1 else LATER_MERGES)

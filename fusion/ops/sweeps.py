@@ -18,7 +18,7 @@ Padding: TypeAlias = int | Sequence[int | Sequence[int]] | str
 
 @dataclass(frozen=True)
 class Sweep:
-    """Position p of the result reads `p * stride - before + tap * dilation`, for each tap."""
+    """A filter's walk along one axis: position p reads `p * stride - before + tap * dilation`."""
 
     size: Expr  # of the input
     count: Expr  # of the result
@@ -39,7 +39,7 @@ class Sweep:
 
 
 def is_traced(*shapes: Sequence[Expr]) -> bool:
-    """False while a FusionDefinition is only being checked, and its sizes are not known."""
+    """Whether sizes are known, which they are not while a FusionDefinition is only being checked."""
     return all(build.sizes().hint(extent) is not None for shape in shapes for extent in shape)
 
 
@@ -86,7 +86,7 @@ def margins(padding: object, reaches: Sequence[int], strides: Sequence[int]) -> 
 def sweeps(
     sizes: Sequence[Expr], taps: Sequence[int], stride: PerAxis, padding: Padding, dilation: PerAxis
 ) -> list[Sweep]:
-    """One for each spatial axis of an input."""
+    """The `Sweep` of each spatial axis of an input."""
     rank, known = len(sizes), build.sizes()
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     reaches = [(count - 1) * step for count, step in zip(taps, dilations, strict=True)]
@@ -105,7 +105,7 @@ def sweeps(
 
 
 def batched(x: TensorView, rank: int, apply: Callable[[TensorView], TensorView]) -> TensorView:
-    """As in PyTorch, the batch axis may be left out."""
+    """Adds the batch axis if it was left out, as PyTorch allows."""
     if build.tensor(x).ndim not in (rank + 1, rank + 2):
         raise error(
             f"the input must have {rank + 1} or {rank + 2} axes, but its shape is {build.show(x.extents)}."
@@ -114,7 +114,10 @@ def batched(x: TensorView, rank: int, apply: Callable[[TensorView], TensorView])
 
 
 def digits(number: Expr, radices: Sequence[Index]) -> list[Expr]:
-    """A row-major position. The first digit is not wrapped, so a number past the end stays past it."""
+    """The digits of a row-major position.
+
+    The first is not wrapped, so a number past the end stays past it.
+    """
     strides = algebra.row_major_strides(radices)
     return [
         number // stride % radix if d else number // stride

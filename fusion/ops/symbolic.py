@@ -12,7 +12,10 @@ from tilefuse.fusion.ops.context import Symbolic, current_call, error, op
 
 
 def _arithmetic(name: str, *, reflected: bool = False) -> Callable[[Size, Any], Any]:
-    """Between integers the result is a Size. With anything else, the size is a scalar operand."""
+    """Makes an operator of Size.
+
+    Between integers the result is a Size. With anything else, the size is a scalar operand.
+    """
 
     def method(self: Size, other: Any) -> Any:
         exact = OPS.get(f"size_{name}") if _is_integer(other) else None

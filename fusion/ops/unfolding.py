@@ -139,7 +139,7 @@ class Unfolding:
         self.matrix, self.run = unfold(x, groups, sweeps, 1, math.prod(self.radices), offsets, reach)
 
     def _fold(self, x: TensorView, sweeps: Sequence[Sweep]) -> tuple[TensorView, list[Sweep]]:
-        """With few channels, treat a row of the filter as one tap: in a padded image it is contiguous."""
+        """Space-to-depth for few channels: a filter's row, contiguous in a padded image, is one tap."""
         *others, last = sweeps
         unit, channels = _elements(x, VECTOR_BYTES), self.channels
         self.pitch = pitch = _round_up(channels, unit // math.gcd(unit, last.stride))

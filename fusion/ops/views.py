@@ -193,7 +193,7 @@ def _solve(count: Expr, shape: Sequence[Expr | None]) -> list[Expr] | None:
 
 
 def merge_axes(x: TensorView, lengths: Sequence[int]) -> TensorView:
-    """Each run of `lengths[i]` axes becomes one. A run of none becomes an axis of size 1."""
+    """Merges each run of `lengths[i]` axes into one. A run of none becomes an axis of size 1."""
     old = build.extents(x)
     runs = _runs(lengths)
     shape = [algebra.multiply(*old[run]) for run in runs]

@@ -43,7 +43,7 @@ Position: TypeAlias = "dict[IterDomain, Expr]"
 
 @dataclass(frozen=True)
 class Split:
-    """whole = outer * inner.extent + inner."""
+    """Splits an axis: whole = outer * inner.extent + inner."""
 
     whole: IterDomain
     outer: IterDomain
@@ -82,7 +82,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Merge:
-    """whole walks outer x inner: row by row, or down `group` rows before it moves to the next column.
+    """Merges two axes. `whole` walks them row by row, or down `group` rows before the next column.
 
     The last group may be shorter, so the walk has no holes.
     """
@@ -133,7 +133,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Alias:
-    """`own` runs as `shared`, an equivalent axis of another tensor."""
+    """Runs `own` as `shared`, an equivalent axis of another tensor."""
 
     own: IterDomain
     shared: IterDomain

@@ -62,7 +62,7 @@ class GroupPrimitives(Primitives):
         return total
 
     def split_groups(self, rows: IterDomain, height: int, product: TensorView) -> SplitGroups:
-        """Like `split`, into the axes `.outer` and `.inner`, but each group starts a tile."""
+        """Splits rows into the axes `.outer` and `.inner`, so that each group starts a tile."""
         offsets = _offsets(product)
         self._find(rows, "split")
         if not is_count(height) or rows.extent != product.extents[0] or rows in self.reducing:
@@ -89,7 +89,7 @@ class GroupPrimitives(Primitives):
         return part
 
     def _apply(self, step: Transform, verb: str = "transform") -> None:
-        """Once its loops visit only the terms that count, as after `transform_like`, a product is plain."""
+        """Applies a transform. A product becomes plain once its loops visit only the terms that count."""
         tv = self._tv
         if isinstance(step, TakeGroup) and _source(_offsets(tv)) is not _source(step.split.offsets):
             raise ScheduleError(f"{tv.name} has other offsets than the product that the rows were split for.")

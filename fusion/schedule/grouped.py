@@ -24,7 +24,7 @@ class GatherGroup(Gather):
     group. Its indices come from the offsets through a `GroupEnds`."""
 
     def ends(self) -> TensorView:
-        """That view, [E, 1, 1]."""
+        """The `GroupEnds` view, [E, 1, 1]."""
         found = [self.operands[1]]
         while not isinstance(found[0].definition, GroupEnds):
             found = [*found[1:], *found[0].operands]
@@ -33,7 +33,7 @@ class GatherGroup(Gather):
 
 @dataclass(frozen=True, eq=False)
 class SplitGroups:
-    """Like a split, but each group starts a new tile. So there are at most as many more tiles as groups.
+    """A split in which each group starts a new tile. That adds at most one tile for each group.
 
     The kernel looks up the variables `group`, `first` and `end` for the tile that it is at. The rows that
     belong to no group, and the tiles that are left over, have the number of groups as their group.
@@ -67,7 +67,7 @@ class SplitGroups:
 
 @dataclass(frozen=True)
 class TakeGroup:
-    """`part` runs over `steps` at the tile's own position on the axis `groups`, or not at all without one."""
+    """Runs `part` over `steps` at the tile's own position on the axis `groups`, or not at all without one."""
 
     groups: IterDomain
     steps: IterDomain

@@ -1,4 +1,4 @@
-"""Windows: the part of a tensor that one iteration of its consumer's loops reads."""
+"""Windows, or computed regions: the part of a tensor that one iteration of its consumer's loops reads."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Window:
-    """Inside the loops `outer`, the tensor holds one element for each position in `box`.
+    """The region that an inlined tensor computes: inside the loops `outer`, an element for each of `box`.
 
     The box's axes are the consumer's own, so the window never has to be inverted: a reader finds an element
     by its position on those axes, and `index` proves that it is the right one.
@@ -98,7 +98,7 @@ def elements_read(
 def elements_read_at(
     producer: TensorView, consumer: TensorView, at: Position, given: Collection[IterDomain]
 ) -> set[tuple[Expr, ...] | None]:
-    """The same at a position, which is known on the axes `given` and on those that they derive from.
+    """The `elements_read` at a position that is known on the axes `given` and those they derive from.
 
     The consumer's transforms are undone one at a time, while the range of each axis is still known. So a
     reshape and the merge that reverses it cancel, even though a ragged tile will overhang both.

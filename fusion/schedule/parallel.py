@@ -41,7 +41,7 @@ class Tile(Enum):
 
 @dataclass(frozen=True)
 class Grid:
-    """One block for each position, or one cluster if the kernel has clusters."""
+    """Runs one block for each position, or one cluster if the kernel has clusters."""
 
     def __str__(self) -> str:
         return "Block"
@@ -49,7 +49,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Threads:
-    """Thread t of a role takes position `t // stride % extent`."""
+    """Runs a loop on threads: thread t of a warp role takes position `t // stride % extent`."""
 
     stride: int = 1
 
@@ -60,7 +60,7 @@ class Threads:
 
 @dataclass(frozen=True)
 class Ranks:
-    """Block b of a cluster takes position `b // stride % extent`."""
+    """Runs a loop on a cluster's blocks: block b takes position `b // stride % extent`."""
 
     stride: int = 1
 
@@ -70,7 +70,7 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Turns:
-    """A serial loop whose iteration i is run by team `i % teams` of the computing warps."""
+    """Ping-pong: a serial loop whose iteration i is run by team `i % teams` of the consumer warpgroups."""
 
     teams: int
 
@@ -80,7 +80,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class Multicast:
-    """Each block along the cluster axis `rank` loads one position, and all of them receive it."""
+    """TMA multicast: each block along the cluster axis `rank` loads one position, and all receive it."""
 
     rank: IterDomain
 
@@ -113,7 +113,7 @@ class ParallelType:
 
 @dataclass(frozen=True)
 class Role:
-    """Warps set apart to fill pipelines. With `registers`, they hand the rest to the other warps."""
+    """The producer warps of warp specialization. With `registers`, they hand the rest to the consumers."""
 
     warps: int = 4
     registers: int | None = None
@@ -121,7 +121,7 @@ class Role:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """A ring of `stages` slots, each of which holds one iteration's box of every tensor."""
+    """A ring buffer of `stages` slots, each of which holds one iteration's box of every tensor."""
 
     tensors: tuple[TensorView, ...]
     stages: int

@@ -32,10 +32,10 @@ from tilefuse.fusion.schedule.parallel import (
 from tilefuse.fusion.schedule.rfactor import rfactor
 from tilefuse.fusion.schedule.tile_scheduler import (
     MOST_PARTS,
-    EvenSharing,
     Sharing,
+    SplitK,
     Stream,
-    StreamSharing,
+    StreamK,
     TakeShare,
     even_parts,
 )
@@ -174,7 +174,10 @@ class Primitives:
     def merge(
         self, outer: IterDomain, inner: IterDomain, *, group: int = 1, name: str | None = None
     ) -> IterDomain:
-        """One axis over both. With `group`, that many outer positions are visited for each inner one."""
+        """Return one axis over both.
+
+        With `group`, that many outer positions are visited for each inner one.
+        """
         if self._find(outer, "merge") == self._find(inner, "merge") or not is_count(group):
             raise ScheduleError(
                 f"Cannot merge {outer} and {inner}: it takes two axes and a group of 1 or more."
@@ -229,18 +232,18 @@ class Primitives:
         self.parallelize({axis: Threads(d.stride) if d.is_thread else Loop.Unroll for d, axis in parts})
         return [axis for digit, axis in parts if not digit.is_thread]
 
-    def share(self, tile: IterDomain, steps: Index, parts: int) -> EvenSharing:
+    def share(self, tile: IterDomain, steps: Index, parts: int) -> SplitK:
         """Split-K: visit each tile `parts` times, on the axis `.visit`. See `take_share`."""
         if not is_count(parts):
             raise ScheduleError(f"Cannot share {tile} in {parts} parts. Use 1 or more.")
         steps = algebra.expr(steps)
         visit = IterDomain(tile.extent * even_parts(steps, parts)[1], "visit")
-        self._apply(sharing := EvenSharing(tile, visit, steps, parts), "share")
+        self._apply(sharing := SplitK(tile, visit, steps, parts), "share")
         return sharing
 
     def stream(
         self, tile: IterDomain, steps: Index, workers: Index, *, most_parts: int = MOST_PARTS
-    ) -> StreamSharing:
+    ) -> StreamK:
         """Stream-K: deal the tiles out to the axes `.worker` and `.visit`. See `take_share`.
 
         The tiles that do not fill a wave are cut into stretches of equal length, but none in more than about
@@ -249,7 +252,7 @@ class Primitives:
         stream = Stream(tile.extent, algebra.expr(steps), algebra.expr(workers), most_parts)
         worker = IterDomain(workers, "worker")
         visit = IterDomain(stream.visits(worker.index), "visit")
-        self._apply(sharing := StreamSharing(tile, worker, visit, stream), "stream")
+        self._apply(sharing := StreamK(tile, worker, visit, stream), "stream")
         return sharing
 
     def take_share(self, axis: IterDomain, sharing: Sharing) -> IterDomain:
@@ -266,7 +269,7 @@ class Primitives:
             raise ScheduleError(
                 f"Inline {self._tv.name} at the tensor whose tiles are shared, before take_share."
             )
-        steps = sharing.share(inlining.at_loops(sharing.outputs)).steps
+        steps = sharing.work_item(inlining.at_loops(sharing.outputs)).steps
         part = IterDomain(steps, axis.name, is_reduction=True)
         self._apply(TakeShare(axis, part, sharing), "share")
         return part
@@ -459,8 +462,8 @@ def circular_buffer(
 ) -> Pipeline:
     """Give tensors that are inlined at one loop a ring of `stages` slots, filled ahead of their readers.
 
-    With a `producer`, warps of their own fill it. `in_flight` iterations' wgmmas may run on while the next
-    starts, so their slots are released that much later.
+    That is software pipelining, or with a `producer`, whose warps fill it, warp specialization.
+    `in_flight` iterations' wgmmas may run on while the next starts, so their slots are released later.
     """
     if not tensors or any(tv.window is None or tv.pipeline is not None for tv in tensors):
         raise ScheduleError(

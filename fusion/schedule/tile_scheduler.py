@@ -1,7 +1,7 @@
-"""Ways for several blocks to share the reduction of one output tile.
+"""Tile schedulers: split-K and stream-K, by which several blocks share the reduction of one output tile.
 
 A `Sharing` is a transform of the output's tile axis that visits some tiles more than once. Each visit does a
-`Share` of the tile's reduction steps, and the visit that finishes last adds the parts up and carries on.
+`WorkItem`, a part of the tile's reduction. The visit that finishes last adds the parts up and carries on.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ FEWEST_STEPS = 4  # a shorter part of a stream costs more to add up than to comp
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkItem:
+    """The steps of one tile's reduction that one visit computes."""
+
     tile: Expr
     first_step: Expr
     steps: Expr  # at least 1
@@ -31,13 +33,13 @@ class Share:
 
 
 def even_parts(steps: Expr, wanted: int) -> tuple[Expr, Expr]:
-    """(steps in a part, parts). There are fewer parts than wanted if some would be empty."""
+    """The steps in a part, and the parts. There are fewer parts than wanted if some would be empty."""
     length = algebra.ceildiv(steps, wanted)
     return length, algebra.maximum(1, algebra.ceildiv(steps, length))
 
 
 @dataclass(frozen=True)
-class EvenSharing:
+class SplitK:
     """Split-K: every tile is cut into the same parts."""
 
     tile: IterDomain
@@ -61,15 +63,15 @@ class EvenSharing:
     def slots(self) -> Expr:
         return self.visit.extent
 
-    def share(self, at: Position) -> Share:
+    def work_item(self, at: Position) -> WorkItem:
         # Neighboring blocks take the same part of different tiles, so that they read the same operands.
         length, parts = even_parts(self.steps, self.wanted)
         tile, part = at[self.visit] % self.tile.extent, at[self.visit] // self.tile.extent
         steps = algebra.maximum(1, algebra.minimum(length, self.steps - part * length))
-        return Share(tile, part * length, steps, part, parts, tile * parts)
+        return WorkItem(tile, part * length, steps, part, parts, tile * parts)
 
     def backward(self, at: Position) -> tuple[Expr, ...]:
-        return (self.share(at).tile,)
+        return (self.work_item(at).tile,)
 
     def valid(self, at: Position) -> Expr:
         return TRUE
@@ -99,7 +101,7 @@ class Stream:
         padded = algebra.ceildiv(steps, self.stretch) * self.stretch
         # The room that a tile takes in the stream.
         self.pitch = named(algebra.maximum(1, algebra.select(is_crowded, steps, padded)), "pitch")
-        self.share = functools.cache(self._share)  # every tensor of the kernel asks for the same one
+        self.work_item = functools.cache(self._work_item)  # every tensor of the kernel asks for the same one
 
     def streamed_visits(self, worker: Expr) -> Expr:
         begin = worker * self.stretch
@@ -108,7 +110,7 @@ class Stream:
             algebra.less(begin, end), algebra.ceildiv(end, self.pitch) - begin // self.pitch, 0
         )
 
-    def _share(self, worker: Expr, visit: Expr) -> Share:
+    def _work_item(self, worker: Expr, visit: Expr) -> WorkItem:
         steps, pitch, stretch, early = self.steps, self.pitch, self.stretch, self.streamed_visits(worker)
 
         def either(streamed: Index, whole: Index) -> Expr:
@@ -118,7 +120,7 @@ class Stream:
         begin = algebra.maximum(0, worker * stretch - tile * pitch)
         end = algebra.minimum(steps, (worker + 1) * stretch - tile * pitch)
         first, last = tile * pitch // stretch, (tile * pitch + steps - 1) // stretch
-        return Share(
+        return WorkItem(
             tile=either(tile, self.streamed + (visit - early) * self.workers + worker),
             first_step=either(begin, ZERO),
             steps=algebra.maximum(1, either(end - begin, steps)),
@@ -132,7 +134,9 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class StreamSharing:
+class StreamK:
+    """Stream-K: persistent workers take equal runs of all tiles' steps."""
+
     tile: IterDomain
     worker: IterDomain
     visit: IterDomain
@@ -158,11 +162,11 @@ class StreamSharing:
     def slots(self) -> Expr:
         return self.stream.workers + self.stream.streamed
 
-    def share(self, at: Position) -> Share:
-        return self.stream.share(at[self.worker], at[self.visit])
+    def work_item(self, at: Position) -> WorkItem:
+        return self.stream.work_item(at[self.worker], at[self.visit])
 
     def backward(self, at: Position) -> tuple[Expr, ...]:
-        return (self.share(at).tile,)
+        return (self.work_item(at).tile,)
 
     def valid(self, at: Position) -> Expr:
         return TRUE
@@ -171,12 +175,12 @@ class StreamSharing:
         return f"stream {self.tile} -> {self.worker}, {self.visit.name}"
 
 
-Sharing: TypeAlias = EvenSharing | StreamSharing
+Sharing: TypeAlias = SplitK | StreamK
 
 
 @dataclass(frozen=True)
 class TakeShare:
-    """`part` runs over this visit's share of the reduction axis `whole`."""
+    """Runs `part` over this work item's steps of the reduction axis `whole`."""
 
     whole: IterDomain
     part: IterDomain
@@ -191,7 +195,7 @@ class TakeShare:
         return (self.part,)
 
     def backward(self, at: Position) -> tuple[Expr, ...]:
-        return (ZERO if self.whole.is_broadcast else self.sharing.share(at).first_step + at[self.part],)
+        return (ZERO if self.whole.is_broadcast else self.sharing.work_item(at).first_step + at[self.part],)
 
     def valid(self, at: Position) -> Expr:
         return TRUE

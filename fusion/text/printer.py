@@ -11,7 +11,7 @@ from tilefuse.fusion.errors import DefinitionError
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import map_leaves
 from tilefuse.fusion.ops.promotion import DeclaredComplexDouble, DeclaredDouble
-from tilefuse.fusion.ops.recording import Call
+from tilefuse.fusion.ops.recording import RecordedCall
 from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.fusion.text.limits import MAX_INTEGER
 from tilefuse.fusion.text.listing import CONSTANTS, SIZE_OPERATORS, Listing
@@ -31,7 +31,7 @@ def _symbolic(values: Any) -> list[int]:
     return [id(leaf) for leaf in leaves if isinstance(leaf, TensorView | Size)]
 
 
-def _needed(listing: Listing) -> list[Call]:
+def _needed(listing: Listing) -> list[RecordedCall]:
     """Without the sizes that nothing uses, and the answers that Python got, which later calls hold."""
     used: set[int] = set()
     kept = []
@@ -89,7 +89,7 @@ class _Printer:
         self._names[id(result)] = self._fresh(name)
         return self._names[id(result)]
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: RecordedCall) -> str:
         args = [self._value(arg) for arg in call.args]
         if call.name in _SIGNS:
             return f" {_SIGNS[call.name]} ".join(args)

@@ -70,7 +70,7 @@ def read_global(crew: Crew, pointer: Pointer, width: int, lanes: Lanes) -> Array
 
 
 def write_shared(crew: Crew, pointer: Pointer, data: Array, stamps: Array) -> Array:
-    """Returns the cells that it wrote."""
+    """Writes to shared memory, and returns the cells that it wrote."""
     buffer, lanes, shared = pointer.buffer, crew.active, crew.block.shared
     addresses, width = shared_addresses(crew, pointer), data.shape[1]
     cells = shared.cells(buffer, addresses, width)

@@ -165,7 +165,7 @@ def barrier_wait(crew: Crew, _: ptx.BarrierWait, pointer: Pointer, parities: Int
 
 
 def set_registers(crew: Crew, instruction: ptx.SetRegisters) -> bool:
-    """An increase waits until other warps have given up enough."""
+    """Runs `setmaxnreg`. An increase waits until other warps have given up enough."""
     crew.require_warpgroup()
     block, count = crew.block, instruction.count
     if count not in REGISTER_COUNTS:

@@ -15,7 +15,10 @@ from tilefuse.runtime.simulator.machine import Crew
 
 @dataclass(frozen=True)
 class Behaviour:
-    """Both functions take the crew, the instruction and the values of its arguments."""
+    """What one instruction does.
+
+    Both functions take the crew, the instruction and the values of its arguments.
+    """
 
     run: Callable[..., Any] | None = None  # gives the instruction's result
     wait: Callable[..., bool] | None = None  # is asked after `run`, until it returns True

@@ -22,7 +22,7 @@ IN_FLIGHT = 1 << 62  # in the stamp of asynchronous work that nobody has waited 
 
 
 class Actors(NamedTuple):
-    """Who makes an access. The arrays broadcast against its cells."""
+    """The threads or units that make an access. The arrays broadcast against its cells."""
 
     warps: Array
     threads: Array | None = None  # None if a warp acts as a whole, and so knows only what all its lanes know

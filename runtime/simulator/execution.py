@@ -11,14 +11,14 @@ from tilefuse.fusion.target.gpu import WARPGROUP_THREADS
 from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.machine import Cluster, Crew
 from tilefuse.runtime.simulator.mbarrier import Mbarrier
-from tilefuse.runtime.simulator.program import BLOCKED, Program
+from tilefuse.runtime.simulator.program import BLOCKED, StepList
 
 # With a seed, a turn has up to this many steps: from part of a pipeline stage to several stages.
 LONGEST_RANDOM_TURN = 200
 LONGEST_STATEMENT_TEXT = 200
 
 
-def run_cluster(cluster: Cluster, program: Program, slots: list[Any], rng: random.Random | None) -> None:
+def run_cluster(cluster: Cluster, program: StepList, slots: list[Any], rng: random.Random | None) -> None:
     threads = cluster.launch.kernel.threads
     size = WARPGROUP_THREADS if program.warpgroups_apart else threads
     crews = [
@@ -41,7 +41,7 @@ def run_cluster(cluster: Cluster, program: Program, slots: list[Any], rng: rando
     _check_exits(cluster)
 
 
-def _take_turn(crew: Crew, program: Program, length: int | None) -> bool:
+def _take_turn(crew: Crew, program: StepList, length: int | None) -> bool:
     """Runs until the crew waits or ends, and says whether it got anywhere."""
     steps, step, end = program.steps, crew.step, len(program.steps)
     moved = step == end
@@ -61,7 +61,7 @@ def _take_turn(crew: Crew, program: Program, length: int | None) -> bool:
     return moved
 
 
-def _unblock(cluster: Cluster, crews: list[Crew], program: Program) -> list[Crew]:
+def _unblock(cluster: Cluster, crews: list[Crew], program: StepList) -> list[Crew]:
     """Everyone waits. Lands a load, or else lets go the warps that only lockstep holds back."""
     if cluster.loads:
         awaited = (crew.waiting_for for crew in crews if isinstance(crew.waiting_for, Mbarrier))
@@ -99,7 +99,7 @@ def _who(crew: Crew, thread: int | None = None) -> str:
     return f"block {crew.block.index}, warp{'s' * (len(warps) > 1)} {numbers}"
 
 
-def _place(crew: Crew, program: Program, step: int, thread: int | None = None) -> str:
+def _place(crew: Crew, program: StepList, step: int, thread: int | None = None) -> str:
     statement = headline(program.statements[step])
     if len(statement) > LONGEST_STATEMENT_TEXT:
         statement = statement[:LONGEST_STATEMENT_TEXT] + "..."

@@ -79,7 +79,7 @@ class Scope:
     # Index expressions
 
     def index(self, e: ix.Index) -> Getter:
-        """An int, or an int64 vector. Sums and products may wrap on the way, as they do on a GPU."""
+        """Compiles an index to an int or an int64 vector. Sums and products may wrap, as they do on a GPU."""
         match e := algebra.expr(e):
             case ix.Const(value):
                 return lambda crew: value
@@ -118,7 +118,7 @@ class Scope:
         return total
 
     def exact(self, e: ix.Index) -> Getter:
-        """As `index`, for a place where a value that has wrapped would do harm."""
+        """Compiles an index for a place where a value that has wrapped would do harm."""
         e = algebra.expr(e)
         get = self.index(e)
         if self.index_bits > 32 or isinstance(e, ix.Var) or (e.lo >= -INT32_LIMIT and e.hi < INT32_LIMIT):
@@ -126,7 +126,7 @@ class Scope:
         return checked_int32(get, e)
 
     def condition(self, e: ix.Index) -> Getter:
-        """A bool, or a vector of them."""
+        """Compiles a predicate to a bool, or a vector of them."""
         match e:
             case ix.Less(left, right) | ix.Equal(left, right):
                 a, b = self.exact(left), self.exact(right)
@@ -144,7 +144,7 @@ class Scope:
     # Values
 
     def value(self, node: ir.Value) -> Getter:
-        """A NumPy scalar or vector of the value's dtype."""
+        """Compiles a value to a NumPy scalar or vector of its dtype."""
         match node:
             case ir.Temp():
                 slot = self.slot(node)
@@ -159,14 +159,14 @@ class Scope:
                 return self._load(buffer, index)
             case ir.Apply():
                 return self._apply(node)
-            case ir.Guarded(condition, chosen, otherwise):
+            case ir.Predicated(condition, chosen, otherwise):
                 return _choice(
                     self.condition(condition), self.value(chosen), self.value_as(otherwise, node.dtype)
                 )
         raise Fault(f"{node} is not a value")
 
     def value_as(self, node: ir.Value | ix.Expr, dtype: DataType) -> Getter:
-        """With C's implicit conversion, which narrow floats do not have."""
+        """Compiles a value with C's implicit conversion, which narrow floats do not have."""
         if isinstance(node, ix.Expr):
             node = ir.FromIndex(node, dtype)
         get = self.value(node)
@@ -253,7 +253,7 @@ def checked_int32(get: Getter, source: object) -> Getter:
 
 
 def _choice(condition: Getter, chosen: Getter, otherwise: Getter) -> Getter:
-    """`?:`, with each side evaluated only by the threads that take it."""
+    """Compiles `?:`, with each side evaluated only by the threads that take it."""
 
     def choose(crew: Crew) -> Any:
         holds, outer = condition(crew), crew.active

@@ -44,7 +44,7 @@ class GridOrder:
         self._acquired = []
 
     def arrive(self, address: int, thread: Lanes) -> None:
-        """One thread acquires from a counter and releases to it."""
+        """Has one thread acquire from a counter and release to it."""
         running = len(self._starts) - 1
         counter = self._counters.setdefault(address, {})
         if running in counter:
@@ -62,7 +62,7 @@ class GridOrder:
         return foreign
 
     def unordered(self, stamps: Array, actors: Actors) -> Array | None:
-        """As `Clocks.unordered`, for stamps from any cluster."""
+        """Which stamps, from any cluster, do not happen before the next access. See `Clocks.unordered`."""
         if not np.count_nonzero(stamps):
             return None
         foreign = self.is_foreign(stamps)
@@ -102,7 +102,7 @@ class _History:
 
 
 class GlobalBuffer:
-    """Offsets are in bytes from the element at index 0, one for each access."""
+    """A buffer in global memory. Offsets are in bytes from the element at index 0, one for each access."""
 
     def __init__(self, buffer: Buffer, memory: HostMemory, order: GridOrder, report: Report) -> None:
         data, written = memory.data, memory.written
@@ -122,7 +122,7 @@ class GlobalBuffer:
         return array[skip : skip + (len(array) - skip) // width * width].reshape(-1, width)
 
     def _locate(self, offsets: Array, width: int) -> Array:
-        """Rows of `_units`. Checks bounds and alignment."""
+        """Finds the accessed rows of `_units`, and checks bounds and alignment."""
         low, high = int(offsets.min()), int(offsets.max())
         first, end = self.start - self.address, self.stop - self.address
         if low < first or high + width > end:
@@ -194,7 +194,7 @@ class GlobalBuffer:
         self.report.global_bytes_written[self.buffer.name] += data.size
 
     def increment(self, offset: int, last: int, thread: Lanes) -> int:
-        """`atom.acq_rel.gpu.inc.u32`. Atomic accesses do not race with each other."""
+        """Runs `atom.acq_rel.gpu.inc.u32`. Atomic accesses do not race with each other."""
         offsets, history = np.array([offset]), self._writable()
         old = int(self._fetch(offsets, 4).view(np.uint32)[0, 0])
         self.order.arrive(self.address + offset, thread)

@@ -17,7 +17,7 @@ from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.lanes import Array, Integers, Lanes
 
 
-class Copy(NamedTuple):
+class PendingCopy(NamedTuple):
     """One statement's copies, with a row for each thread that has yet to wait for its own."""
 
     buffer: Buffer
@@ -33,16 +33,16 @@ class CopyGroups:
     def __init__(self, clocks: Clocks) -> None:
         self._clocks = clocks
         self._committed = np.zeros(clocks.first_warp_agent, np.int64)
-        self.copies: list[Copy] = []
+        self.copies: list[PendingCopy] = []
 
     def add(self, buffer: Buffer, history: Array, cells: Array, stamps: Array) -> None:
-        self.copies.append(Copy(buffer, history, cells, stamps, self._committed[stamps[:, 0] & AGENT]))
+        self.copies.append(PendingCopy(buffer, history, cells, stamps, self._committed[stamps[:, 0] & AGENT]))
 
     def commit(self, lanes: Lanes) -> None:
         self._committed[lanes.threads] += 1
 
     def wait(self, lanes: Lanes, pending: int) -> None:
-        """Retired copies become ordinary accesses that their threads make now."""
+        """Retires copies, which become ordinary accesses that their threads make now."""
         retired = np.zeros_like(self._committed)
         retired[lanes.threads] = self._committed[lanes.threads] - pending
         now, copies, self.copies = self._clocks.tick(), self.copies, []
@@ -51,14 +51,14 @@ class CopyGroups:
             count = np.count_nonzero(done)
             if count < len(done):
                 left = ~done if count else slice(None)
-                self.copies.append(Copy(buffer, history, cells[left], stamps[left], groups[left]))
+                self.copies.append(PendingCopy(buffer, history, cells[left], stamps[left], groups[left]))
             if count:
                 cells, stamps = cells[done], stamps[done]
                 held = history[cells]
                 history[cells] = np.where(held == stamps, now + (stamps & AGENT), held)
 
 
-class Operand(NamedTuple):
+class WgmmaOperand(NamedTuple):
     """The registers of a wgmma."""
 
     key: int  # the identity of their buffer
@@ -74,22 +74,22 @@ class WgmmaQueue:
     """A crew's wgmmas, and which registers ordinary instructions have touched since the last fence."""
 
     def __init__(self) -> None:
-        self.open: set[Operand] = set()
-        self.groups: deque[tuple[int, set[Operand]]] = deque()  # with the time of their commit
+        self.open: set[WgmmaOperand] = set()
+        self.groups: deque[tuple[int, set[WgmmaOperand]]] = deque()  # with the time of their commit
         self._touched: set[tuple[int, int, int]] | None = None  # None before the first fence
 
     @property
     def busy(self) -> bool:
         return bool(self.open) or any(operands for _, operands in self.groups)
 
-    def _in_flight(self) -> set[Operand]:
+    def _in_flight(self) -> set[WgmmaOperand]:
         return self.open.union(*(operands for _, operands in self.groups))
 
     def fence(self) -> None:
         self._touched = set()
 
     def touch(self, buffer: Buffer, lanes: Lanes, index: Integers, count: int) -> None:
-        """An ordinary access to registers."""
+        """Notes an ordinary access to registers."""
         if self._touched is None:
             return
         if isinstance(index, np.ndarray):
@@ -103,7 +103,7 @@ class WgmmaQueue:
             )
 
     def issue(self, buffer: Buffer, index: int, count: int, shape: str | None) -> None:
-        operand = Operand(id(buffer), index, index + count, shape)
+        operand = WgmmaOperand(id(buffer), index, index + count, shape)
         if self._touched is None or any(operand.overlaps(*span) for span in self._touched):
             raise Fault(
                 f"missing wgmma fence: none lies between this wgmma and earlier uses of {buffer.name}"

@@ -36,7 +36,7 @@ class Lanes:
 
     @cached_property
     def warps(self) -> Array:
-        """Those with at least one thread here."""
+        """The warps with at least one thread here."""
         return self._per_warp.nonzero()[0] + (self.first >> 5)
 
     @cached_property
@@ -79,7 +79,7 @@ class Lanes:
         return result
 
     def simplify(self, value: Integers) -> Integers:
-        """An int, if the threads here agree."""
+        """The value as one int, if the threads here agree."""
         if not isinstance(value, np.ndarray):
             return int(value)
         own = self.pick(value)

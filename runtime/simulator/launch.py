@@ -22,15 +22,15 @@ from tilefuse.runtime.simulator.clocks import TICK
 from tilefuse.runtime.simulator.execution import run_cluster
 from tilefuse.runtime.simulator.faults import Fault, require_int32
 from tilefuse.runtime.simulator.global_memory import GlobalBuffer, GridOrder, HostMemory, track_overlaps
-from tilefuse.runtime.simulator.machine import Cluster, Launch
-from tilefuse.runtime.simulator.program import Program
+from tilefuse.runtime.simulator.machine import Cluster, LaunchState
+from tilefuse.runtime.simulator.program import StepList
 from tilefuse.runtime.simulator.report import Report
 from tilefuse.runtime.simulator.shared_memory import CHUNK_BYTES
 
 MAX_GRID_BLOCKS = gpu.MAX_GRID_BLOCKS
 ALLOCATION_ALIGNMENT_BYTES = 256  # as the driver's
 
-_programs: weakref.WeakKeyDictionary[Kernel, Program] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Kernel, StepList] = weakref.WeakKeyDictionary()
 
 
 def simulate(
@@ -66,7 +66,7 @@ def _run(
     blocks, rows = grid_shape(kernel, _evaluate(kernel.blocks, sizes))
     _check_limits(kernel, blocks, rows)
     if kernel not in _programs:
-        _programs[kernel] = Program(kernel)
+        _programs[kernel] = StepList(kernel)
     program = _programs[kernel]
     if blocks == 0:
         return Report()
@@ -130,14 +130,14 @@ def _allocate(size: int, zeroed: bool) -> HostMemory:
 
 
 def _bind_memory(
-    kernel: Kernel, program: Program, memories: Mapping[Buffer, HostMemory], sizes: dict[Var, int]
-) -> Launch:
+    kernel: Kernel, program: StepList, memories: Mapping[Buffer, HostMemory], sizes: dict[Var, int]
+) -> LaunchState:
     order, report, narrowest = GridOrder(), Report(), program.scope.narrowest
     bound = {buffer: GlobalBuffer(buffer, memory, order, report) for buffer, memory in memories.items()}
     track_overlaps(bound, narrowest, program.scope.written)
     widths = (width for buffer, width in narrowest.items() if buffer.memory is MemoryType.Shared)
     mbarriers = sum(buffer.size for buffer in program.mbarriers)
-    launch = Launch(kernel, bound, sizes, order, report, min(widths, default=CHUNK_BYTES), mbarriers)
+    launch = LaunchState(kernel, bound, sizes, order, report, min(widths, default=CHUNK_BYTES), mbarriers)
     for parameter in kernel.parameters:
         if isinstance(parameter, TensorMap):
             launch.tensor_map(parameter)  # the driver refuses a bad map even if no copy uses it
@@ -145,7 +145,7 @@ def _bind_memory(
 
 
 def _bind_scalars(
-    kernel: Kernel, program: Program, values: Mapping[Var | Temp, Any], sizes: Mapping[Var, int]
+    kernel: Kernel, program: StepList, values: Mapping[Var | Temp, Any], sizes: Mapping[Var, int]
 ) -> list[Any]:
     slots: list[Any] = [None] * program.scope.slot_count
     for parameter, slot in program.parameters.items():

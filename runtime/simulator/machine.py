@@ -34,7 +34,7 @@ class Pointer(NamedTuple):
 
 
 @dataclass
-class Launch:
+class LaunchState:
     kernel: Kernel
     buffers: dict[Buffer, GlobalBuffer]
     sizes: dict[Var, int]
@@ -66,7 +66,7 @@ class Meeting:
 
 
 class Cluster:
-    def __init__(self, launch: Launch, index: int, start: int) -> None:
+    def __init__(self, launch: LaunchState, index: int, start: int) -> None:
         kernel = launch.kernel
         self.launch = launch
         warps = -(-kernel.threads // 32)

@@ -58,7 +58,7 @@ def _matrix_rows(crew: Crew, pointer: Pointer, count: int) -> tuple[Array, Array
 
 
 def load_matrix(crew: Crew, instruction: ptx.LoadMatrix, to: Pointer, rows: Pointer) -> None:
-    """Lane l gets, from each matrix, the elements 2 * (l % 4) and the next of row l // 4."""
+    """Runs `ldmatrix`: from each matrix, lane l gets the elements 2 * (l % 4) and the next of row l // 4."""
     shared, count, warps = crew.block.shared, instruction.count, crew.active.warps[:, None]
     addresses, cells, excess = _matrix_rows(crew, rows, count)
     shared.check_read(rows.buffer, cells, Actors(warps))
@@ -101,7 +101,7 @@ def shuffle_xor(crew: Crew, _: ptx.ShuffleXor, value: Any, mask: Integers) -> An
 
 
 def pin(crew: Crew, instruction: ptx.Pin, pointer: Pointer) -> None:
-    """It emits no code, so it neither reads nor writes. Its registers must exist, though."""
+    """Checks that the registers exist. A pin emits no code, so it neither reads nor writes."""
     buffer = pointer.buffer
     end = int(np.max(pointer.element)) * buffer.dtype.bytes + 4 * instruction.words
     if pointer.registers is None or end > buffer.size * buffer.dtype.bytes:

@@ -37,8 +37,11 @@ _SPECIAL: dict[ir.Special, Getter] = {
 }
 
 
-class Program:
-    """It holds no reference to the kernel, so that a cache can be keyed weakly by that."""
+class StepList:
+    """A kernel as a list of steps.
+
+    It does not refer to the kernel, so a cache can be keyed weakly by that.
+    """
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.steps: list[Step] = []

@@ -12,7 +12,10 @@ from tilefuse.runtime.simulator.lanes import Array, Integers, Lanes
 
 
 class Registers:
-    """Reads and writes take an element index, and one row of elements for each active thread."""
+    """One buffer of registers.
+
+    Reads and writes take an element index, and one row of elements for each active thread.
+    """
 
     def __init__(self, buffer: Buffer, threads: int) -> None:
         self.buffer = buffer

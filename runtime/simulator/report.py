@@ -20,5 +20,5 @@ class Report:
 
     @property
     def bank_conflicts(self) -> Counter[str]:
-        """Of loads and stores together."""
+        """The bank conflicts of loads and stores together."""
         return self.load_conflicts + self.store_conflicts

@@ -1,4 +1,4 @@
-"""The scalar functions of `fusion.functions`, on NumPy scalars and on vectors over lanes."""
+"""The scalar functions of `fusion.ir.scalars`, on NumPy scalars and on vectors over lanes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ E4M3_LARGEST = 448.0
 
 
 def cast(x: Any, dtype: DataType) -> Any:
-    """Floats clamp to an integer's range and saturate to e4m3. Integers wrap."""
+    """Converts as a card does: floats clamp to an integer's range and saturate to e4m3, and integers wrap."""
     source = x.dtype
     if source == dtype.numpy:
         return x

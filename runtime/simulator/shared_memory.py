@@ -38,7 +38,7 @@ def _excess_wavefronts(addresses: bytes, lanes: bytes, width: int) -> int:
 
 
 class SharedMemory:
-    """Accesses are tracked in cells, which are as wide as the kernel's narrowest access."""
+    """A block's shared memory, tracked in cells as wide as the kernel's narrowest access."""
 
     def __init__(self, kernel: Kernel, cell_bytes: int, clocks: Clocks) -> None:
         self.offsets = kernel.shared

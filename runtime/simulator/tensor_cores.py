@@ -40,7 +40,7 @@ def _numbers(data: Array, dtype: DataType) -> Array:
 
 
 def _operand(data: Array, dtype: DataType, rows: int) -> Array:
-    """[warp, row, k] from each thread's registers. They go through the rows' halves first, then along k."""
+    """Gathers [warp, row, k] from the threads' registers, which go through the rows' halves, then along k."""
     per_register, halves = max(1, 32 // dtype.bits), rows // 8
     fragments = _numbers(data, dtype).reshape(len(data) // 32, 8, 4, -1, halves, per_register)
     return fragments.transpose(0, 4, 1, 3, 2, 5).reshape(len(fragments), rows, -1)
@@ -99,7 +99,7 @@ def _shared_operand(
     transposed: bool,
     quarters: Array | None,
 ) -> Array:
-    """[warp, row, k] where each warp reads its own quarter of the rows, or [1, row, k] where all read all."""
+    """Reads [warp, row, k] if each warp has its own quarter of the rows, or else [1, row, k]."""
     (buffer, descriptor), shared, warps = operand, crew.block.shared, crew.active.warps[:, None]
     if descriptor & ~DESCRIPTOR_FIELDS:
         raise Fault(f"the descriptor {descriptor:#x} of {buffer.name} sets reserved bits or a base offset")

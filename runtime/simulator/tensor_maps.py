@@ -103,7 +103,7 @@ class EncodedMap:
         return self._elements(corner[0], columns, outer + np.array(corner[1:], np.int64)[:, None])
 
     def pixels(self, corner: Sequence[int], taps: Sequence[int]) -> tuple[Array, Array]:
-        """As `tile`, for im2col: a walk through the window from `corner`, on across rows and images."""
+        """The offsets and bounds of an im2col box: a walk from `corner` through the window, across images."""
         self._check_corner(corner)
         limit = 1 << IM2COL_BITS[self.rank]
         self._require(all(0 <= tap < limit for tap in taps), f"the offsets {taps} must be 0 to {limit - 1}")
@@ -121,7 +121,10 @@ class EncodedMap:
         return self._elements(corner[0], self.shape[0], np.array([*outer, corner[-1] + advance]))
 
     def _elements(self, first_column: int, columns: int, outer: Array) -> tuple[Array, Array]:
-        """`outer` has a row of coordinates for each axis but the innermost."""
+        """The offsets of a box's elements, and which are in the tensor.
+
+        `outer` has a row of coordinates for each axis but the innermost.
+        """
         start = first_column * self.element_bytes
         self._require(start % ALIGNMENT_BYTES == 0, f"a box is misaligned: its rows start at byte {start}")
         inner = first_column + np.arange(self.box[0])

@@ -52,7 +52,7 @@ def _receivers(crew: Crew, mask: int) -> list[Block]:
 
 
 def prefetch(crew: Crew, _: ptx.PrefetchTensorMap, tensor: EncodedMap) -> None:
-    """It changes nothing but speed."""
+    """Does nothing, since a prefetch changes only speed."""
 
 
 def load(
@@ -88,7 +88,7 @@ def load(
 def _read_box(
     crew: Crew, thread: Lanes, tensor: EncodedMap, offsets: Array, inside: Array, stamp: int
 ) -> Array:
-    """Its bytes in rows of 16, with zeros outside the tensor."""
+    """A box's bytes in rows of 16, with zeros outside the tensor."""
     memory, width = crew.global_buffer(tensor.buffer, thread), tensor.element_bytes
     per_chunk = CHUNK_BYTES // width
     if np.array_equal(inside[::per_chunk], inside[per_chunk - 1 :: per_chunk]):

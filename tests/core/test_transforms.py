@@ -9,7 +9,7 @@ import pytest
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
-from tilefuse.fusion.schedule.tile_scheduler import EvenSharing, Stream, StreamSharing, even_parts
+from tilefuse.fusion.schedule.tile_scheduler import SplitK, Stream, StreamK, even_parts
 from tilefuse.schedule import fragment
 
 
@@ -51,7 +51,7 @@ def test_split_is_valid_once_at_each_position(divisor, factor_is_inner):
 
 
 def assert_shares_cover(sharing, visits, sizes, tiles, steps):
-    share = sharing.share({axis: axis.index for axis in sharing.outputs})
+    share = sharing.work_item({axis: axis.index for axis in sharing.outputs})
     by_tile, slots = defaultdict(list), []
     for visit in visits:
         found = {name: value(e, sizes | visit) for name, e in vars(share).items()}
@@ -76,7 +76,7 @@ TILES, STEPS, WORKERS = (Var(name, lo=1) for name in ("tiles", "steps", "workers
 @pytest.mark.parametrize("wanted", [1, 2, 3, 7])
 def test_split_k_covers_every_step_once(wanted):
     visit = IterDomain(TILES * even_parts(STEPS, wanted)[1])
-    sharing = EvenSharing(IterDomain(TILES), visit, STEPS, wanted)
+    sharing = SplitK(IterDomain(TILES), visit, STEPS, wanted)
     for tiles, steps in itertools.product(range(1, 5), range(1, 17)):
         sizes = {TILES: tiles, STEPS: steps}
         visits = [{visit.var: i} for i in range(value(visit.extent, sizes))]
@@ -87,7 +87,7 @@ def test_split_k_covers_every_step_once(wanted):
 def test_stream_k_covers_every_step_once(most_parts):
     stream, worker = Stream(TILES, STEPS, WORKERS, most_parts), IterDomain(WORKERS)
     visit = IterDomain(stream.visits(worker.index))
-    sharing = StreamSharing(IterDomain(TILES), worker, visit, stream)
+    sharing = StreamK(IterDomain(TILES), worker, visit, stream)
     for tiles, steps, workers in itertools.product(range(1, 8), [1, 2, 7, 16], [1, 2, 3, 5]):
         sizes = {TILES: tiles, STEPS: steps, WORKERS: workers}
         visits = [

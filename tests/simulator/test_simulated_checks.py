@@ -96,7 +96,7 @@ def test_loop_bounds_and_mutable_variables_differ_between_lanes():
 
 def test_untaken_sides_are_not_evaluated():
     divisor = Var("divisor", lo=1)
-    guarded = ir.Guarded(
+    guarded = ir.Predicated(
         algebra.less(0, THREAD), load(X, THREAD - 1 + 64 // divisor), load(X, 5 - THREAD * 999)
     )
     y = result(ir.Let(divisor, THREAD), store(Y, THREAD, guarded))

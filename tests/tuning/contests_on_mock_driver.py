@@ -1,4 +1,4 @@
-"""Contests whose times the test sets. test_contests.py runs these in a process of their own."""
+"""Benchmark runs whose times the test sets. test_contests.py runs these in a process of their own."""
 
 import csv
 import gc
@@ -11,7 +11,7 @@ import pytest
 import tilefuse
 from tilefuse import DataType, TensorSpec, cli
 from tilefuse.runtime import timing
-from tilefuse.tuning import contest
+from tilefuse.tuning import benchmark
 
 SPECS = [TensorSpec((64, 64), DataType.Half)] * 2
 
@@ -19,9 +19,9 @@ SPECS = [TensorSpec((64, 64), DataType.Half)] * 2
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(contest, "MAX_CANDIDATES", 3)
-    monkeypatch.setattr(contest, "COMPILE_DEADLINE_SECONDS", 600)
-    monkeypatch.setattr(contest, "CHECK_DEADLINE_SECONDS", 600)
+    monkeypatch.setattr(benchmark, "MAX_CANDIDATES", 3)
+    monkeypatch.setattr(benchmark, "COMPILE_DEADLINE_SECONDS", 600)
+    monkeypatch.setattr(benchmark, "CHECK_DEADLINE_SECONDS", 600)
     monkeypatch.setattr(timing, "MAX_GRAPH_CALLS", 4)
     return tmp_path / "tuning"
 

@@ -11,7 +11,7 @@ import pytest
 import tilefuse
 from tilefuse import DataType, MatmulParams, TensorSpec, ops
 from tilefuse.runtime import cache
-from tilefuse.tuning import contest, store
+from tilefuse.tuning import benchmark, store
 from tilefuse.tuning.checking import agree
 
 CARD = SimpleNamespace(name="Some card", gpu=SimpleNamespace(sm_count=132))
@@ -180,7 +180,7 @@ def test_the_caches_size_bound_spares_winners(monkeypatch):
     [([0.9] * 4, True), ([0.999] * 4, False), ([0.5, 0.5, 1.1, 1.1], False), ([0.9, 0.9, 0.9, 5], True)],
 )
 def test_only_a_clear_and_steady_gain_beats_the_model(rival, wins):
-    assert contest.pick([[1.0] * 4, rival]) == wins
+    assert benchmark.pick([[1.0] * 4, rival]) == wins
 
 
 def test_results_agree_up_to_rounding():

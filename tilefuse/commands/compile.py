@@ -37,7 +37,7 @@ def _parts(program: Program, emit: str, only: int | None) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
-        outputs.check([outputs.Output(arguments.output)], [fuse_file.source(arguments)])
+        outputs.check([outputs.OutputFile(arguments.output)], [fuse_file.source(arguments)])
     text = "\n".join(_parts(fuse_file.FuseFile(arguments).compile(), arguments.emit, arguments.kernel))
     if arguments.output is None:
         print(text, end="")

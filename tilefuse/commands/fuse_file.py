@@ -80,7 +80,10 @@ class FuseFile:
                 raise InputError(f"{arguments.file} has no size {name}. {advice}")
 
     def choose_sizes(self, elements: int) -> None:
-        """Those that are left get one power of two, which keeps each input near `elements`."""
+        """Chooses a value for each size.
+
+        Those that no flag gives get one power of two, which keeps each input near `elements`.
+        """
         missing = [name for name in self._names if name not in self.sizes]
         size = math.isqrt(elements)
         for shape in (listed.shape or () for listed in self.listing.inputs):
@@ -96,7 +99,7 @@ class FuseFile:
             print(f"tilefuse: using --sizes={chosen}", file=sys.stderr)
 
     def spec(self, listed: Input) -> TensorSpec:
-        """Dense, in the declared stride order."""
+        """The input as a dense TensorSpec, in the declared stride order."""
         shape = [self.sizes[size] if isinstance(size, str) else size for size in listed.shape or ()]
         places = listed.options.get("stride_order") or range(len(shape))[::-1]
         strides = [math.prod(n for n, p in zip(shape, places, strict=True) if p < place) for place in places]

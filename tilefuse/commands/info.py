@@ -12,7 +12,7 @@ from tilefuse.runtime import driver, nvrtc
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, as the command has no flags."""
 
 
 def _card(ordinal: int) -> str:
@@ -38,7 +38,10 @@ def _cards() -> dict[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """What is broken is reported in its row, because this is the command that one runs then."""
+    """Prints the rows.
+
+    What is broken is reported in its row, since this is the command that one runs then.
+    """
     rows = {"tilefuse": f"{tilefuse.__version__}, on Python {platform.python_version()}"}
     try:
         rows |= _cards()

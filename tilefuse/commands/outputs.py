@@ -20,7 +20,7 @@ _HEAD_BYTES = 4096  # every signature lies within them
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFile:
     """A file that a command writes.
 
     If the command chose its name, and not the user, `signature` matches the start of the files that the
@@ -48,7 +48,7 @@ def _is_signed(path: Path, signature: re.Pattern[bytes]) -> bool:
         return signature.match(file.read(_HEAD_BYTES)) is not None
 
 
-def check(outputs: Iterable[Output], inputs: Iterable[Path | IO[Any]] = ()) -> None:
+def check(outputs: Iterable[OutputFile], inputs: Iterable[Path | IO[Any]] = ()) -> None:
     """Refuses an output that is an input, another output, or someone's file under a name that we chose."""
     taken = {_identity(file): "one of the files that this command reads" for file in inputs}
     for output in outputs:

@@ -87,7 +87,7 @@ def _laid_out(values: NDArray[Any], listed: Input) -> NDArray[Any]:
 
 
 def _tolerance(listing: Listing, allow_tf32: bool) -> float:
-    """Relative, for the narrowest type that a value may be rounded to."""
+    """The relative tolerance, for the narrowest type that a value may be rounded to."""
     computed = (tv for tv in listing.fusion.tensors if isinstance(tv.definition, Pointwise))
     types = {tv.dtype for tv in (*computed, *listing.recording.outputs)} | {DataType.Double}
     types |= {DataType.Half} if allow_tf32 else set()  # which has as many bits of mantissa
@@ -121,7 +121,7 @@ def _compare(
 
 
 def _names(listing: Listing) -> list[str]:
-    """Of the outputs. Each is a file's name too, so no two are equal."""
+    """The outputs' names. Each is a file's name too, so no two are equal."""
     names: dict[str, None] = {}
     stated = set(listing.output_names.values())
     for position in range(len(listing.recording.outputs)):
@@ -155,7 +155,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         paths = (arguments.output / f"{name}.npy" for name in names)
         sources = [fuse_file.source(arguments), *(Path(flag.partition("=")[2]) for flag in arguments.input)]
-        outputs.check((outputs.Output(path, signature=npy.SIGNATURE) for path in paths), sources)
+        outputs.check((outputs.OutputFile(path, signature=npy.SIGNATURE) for path in paths), sources)
     file.choose_sizes(_CARD_ELEMENTS if card else _SIMULATOR_ELEMENTS)
     listing, inputs = file.listing, _inputs(file, given, arguments.seed)
 

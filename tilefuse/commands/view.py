@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = arguments.output or Path(
         f"{'fusion' if arguments.file == '-' else Path(arguments.file).stem}.html"
     )
-    output = outputs.Output(path, signature=None if arguments.output else SIGNATURE)
+    output = outputs.OutputFile(path, signature=None if arguments.output else SIGNATURE)
     outputs.check([output], [fuse_file.source(arguments)])
     page = fuse_file.FuseFile(arguments).compile().view()
     with outputs.Drafts() as drafts:

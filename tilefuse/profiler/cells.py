@@ -18,7 +18,7 @@ _GUARDED = re.compile(r"""=?["']?([^"'=].*?)["']?""")
 
 
 def _plain(character: str) -> str:
-    """Only spaces and widths are normalized: NFKC as a whole would turn a raised 10 into digits."""
+    """Normalizes spaces and widths alone, since NFKC as a whole would turn a raised 10 into digits."""
     category = unicodedata.category(character)
     if category == "Zs" or unicodedata.east_asian_width(character) == "F":
         return unicodedata.normalize("NFKC", character)
@@ -40,7 +40,7 @@ def _with_point(text: str, delimiter: str) -> str:
 
 
 def _plain_size(text: str, delimiter: str) -> str:
-    """`4,096`, `4 096`, `4096.0` and `4.096E+03` as 4096. Anything else stays, for the flag to refuse."""
+    """Reads `4,096`, `4 096`, `4096.0` and `4.096E+03` as 4096. Anything else stays, to be refused."""
     if grouped := _GROUPED.fullmatch(text):
         digits, mark = re.sub(r"[^0-9]", "", grouped[1]), grouped[2]
         may_be_decimal = re.fullmatch(r"[0-9]+[.,][0-9]{3}", text) and not mark == delimiter == ","

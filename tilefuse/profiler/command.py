@@ -16,7 +16,7 @@ from tilefuse.profiler import flags, kernels, measuring, problems, providers, re
 from tilefuse.profiler.conv import CONV2D, CONV3D
 from tilefuse.profiler.gemm import GEMM
 from tilefuse.profiler.operation import Operation, Problem
-from tilefuse.profiler.providers import Definition, Ours, Vendor
+from tilefuse.profiler.providers import Ours, ProblemDefinition, Vendor
 from tilefuse.runtime import cache
 
 OPERATIONS = {operation.name: operation for operation in (GEMM, CONV2D, CONV3D)}
@@ -130,7 +130,7 @@ class _Sweep:
                 _note(f"{place}this row has no result. Correct it, or start the line with '#'.")
                 self.is_complete = False
 
-    def _providers(self, definition: Definition, place: str) -> list[Ours | Vendor]:
+    def _providers(self, definition: ProblemDefinition, place: str) -> list[Ours | Vendor]:
         ours: dict[str, Ours] = {}
         problem, arguments = definition.problem, self._arguments
         for values in flags.sweep(kernels.FLAGS, vars(arguments)) if "ours" in arguments.providers else ():
@@ -148,7 +148,7 @@ class _Sweep:
         return list(ours.values())
 
     def _profile(self, problem: Problem, place: str) -> Iterator[dict[str, Any]]:
-        arguments, definition = self._arguments, Definition(problem, self._options)
+        arguments, definition = self._arguments, ProblemDefinition(problem, self._options)
         if not (chosen := self._providers(definition, place)):
             return
         if self.card:
@@ -181,7 +181,7 @@ class _Sweep:
 
 
 def _rates(problem: Problem, seconds: float) -> dict[str, float]:
-    """In CUTLASS's units: milliseconds, and gigabytes of 2**30 bytes."""
+    """The time and the rates in CUTLASS's units: milliseconds, and gigabytes of 2**30 bytes."""
     if not seconds:
         return {}
     return {
@@ -199,10 +199,10 @@ def _summary(row: dict[str, Any], operation: Operation) -> str:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    written = [outputs.Output(arguments.output)] if arguments.output else []
+    written = [outputs.OutputFile(arguments.output)] if arguments.output else []
     if arguments.plot:
         signature = report.PNG_SIGNATURE if arguments.plot is _DEFAULT_PLOT else None
-        written.append(outputs.Output(arguments.plot, "--plot", signature))
+        written.append(outputs.OutputFile(arguments.plot, "--plot", signature))
     outputs.check(written, [arguments.problems] if arguments.problems else [])
 
 

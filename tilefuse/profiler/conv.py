@@ -71,7 +71,7 @@ class _Axis:
 
 
 def _in_role(name: str, tensor: TensorFlag, rank: int) -> TensorFlag:
-    """Either name of an interleaved layout stands for the one that suits this tensor."""
+    """The layout that suits this tensor, given either name of an interleaved one."""
     if (form := Interleaving.parse(tensor.layout)) is None:
         return tensor
     block = form.block
@@ -192,7 +192,7 @@ class Convolution:
         return to_layout(result, layout) if self._interleaving(names[2]) else result
 
     def reference(self, *inputs: NDArray[Any]) -> NDArray[Any]:
-        """One product for each tap."""
+        """Computes the convolution in NumPy, with one product for each tap."""
         forms = [self._interleaving(name) for name in _ROLES[self._kind]]
         a, b, *addend = (_unblocked(form, x) if form else x for form, x in zip(forms, inputs, strict=False))
         result = np.zeros(self._shape(_ROLES[self._kind][2]), a.dtype)

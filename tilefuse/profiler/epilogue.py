@@ -28,7 +28,7 @@ def default_result(operand: TensorFlag) -> TensorFlag:
 
 
 def check_types(operands: dict[str, TensorFlag], results: dict[str, TensorFlag]) -> None:
-    """The keys are the flags' names."""
+    """Checks the dtypes, which are keyed by their flags' names."""
     (first, a), (second, b) = operands.items()
     assert a.dtype is not None and b.dtype is not None
     if a.type_name != b.type_name and (a.dtype is b.dtype or not is_one_family(a.dtype, b.dtype)):
@@ -44,7 +44,10 @@ def check_types(operands: dict[str, TensorFlag], results: dict[str, TensorFlag])
 
 @dataclass(frozen=True)
 class Epilogue:
-    """An integer result is rounded to nearest and saturates, unless all of it is whole and of 32 bits."""
+    """Scales the sums and adds C.
+
+    An integer result is rounded to nearest and saturates, unless all of it is whole and of 32 bits.
+    """
 
     alpha: float
     beta: float
@@ -73,7 +76,7 @@ class Epilogue:
         return ops.cast(ops.round(sums) if rounds else sums, self.result)
 
     def reference(self, sums: NDArray[Any], addend: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """Saturated, but not rounded."""
+        """The result in NumPy, saturated but not rounded."""
         value: NDArray[Any] = self.alpha * sums + sum(self.beta * c for c in addend)
         if self.result.kind is Kind.Integer:
             limits = integer_range(self.result)

@@ -72,7 +72,7 @@ boolean = one_of({"true": True, "false": False, "1": True, "0": False, "on": Tru
 
 @dataclass(frozen=True)
 class TensorFlag:
-    """`f16:row`. Either half may be left to its default."""
+    """A dtype and a layout, such as `f16:row`. Either half may be left to its default."""
 
     dtype: DataType | None = None
     layout: str | None = None
@@ -118,7 +118,7 @@ def _range(text: str, parse: Callable[[str], int]) -> range:
 
 
 def values(text: str, parse: Callable[[str], Any]) -> list[Any]:
-    """A list with commas, whose whole numbers may be inclusive ranges."""
+    """Parses a list with commas, whose whole numbers may be inclusive ranges."""
     found: list[Any] = []
     for item in map(str.strip, text.split(",")):
         found += _range(item, parse) if ":" in item and parse in (size, count) else [parse(item)]

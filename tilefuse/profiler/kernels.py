@@ -60,7 +60,7 @@ def columns(name: str, params: MatmulParams) -> dict[str, Any]:
 
 
 def _params(values: Mapping[str, Any]) -> MatmulParams:
-    """Of a tile or a cluster, only what is given in full."""
+    """The `MatmulParams` that the flags give. A tile or a cluster counts only if it is given in full."""
     fields = {field: values.get(column) for column, field in _PLAIN.items()}
     for field, names in (("cta_tile", _TILE), ("cluster", _CLUSTER)):
         if all(name in values for name in names):

@@ -29,14 +29,17 @@ def _epsilon(dtype: DataType) -> float:
 
 
 def _least_error(dtype: DataType) -> float:
-    """Of rounding a small number."""
+    """The error of rounding a small number."""
     if dtype.kind is Kind.Integer:
         return 0.5
     return float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)  # type: ignore[no-untyped-call]
 
 
 def _inputs(problem: Problem) -> list[NDArray[Any]]:
-    """Integer operands are made small and sparse if their sums would saturate, which would hide any fault."""
+    """Makes random inputs.
+
+    Integer operands are made small and sparse if their sums would saturate, which would hide any fault.
+    """
     a, b, *addend = (random_array(spec, seed) for seed, spec in enumerate(problem.inputs))
     result = problem.output.dtype
     if problem.epilogue.sums.kind is Kind.Integer and result.bits <= 16:
@@ -48,7 +51,7 @@ def _inputs(problem: Problem) -> list[NDArray[Any]]:
 
 
 def _is_right(problem: Problem, found: NDArray[Any], expected: NDArray[Any], *, rounds_sums: bool) -> bool:
-    """Within a step of the result's type, plus the error of summing in the accumulator's."""
+    """Whether a result is within a step of its type, plus the error of summing in the accumulator's."""
     result, operand = problem.output.dtype, problem.inputs[0].dtype
     if problem.epilogue.is_whole:
         return np.array_equal(widened(found), expected)

@@ -45,7 +45,7 @@ class Problem(Protocol):
         """The mathematics, on TensorViews."""
 
     def reference(self, *inputs: NDArray[Any]) -> NDArray[Any]:
-        """The same in NumPy, on arrays of the widest type."""
+        """The mathematics in NumPy, on arrays of the widest type."""
 
     def vendor(self, torch: Any, inputs: Sequence[Any], out: Any) -> Callable[[], object] | None:
         """A call of the vendor's library on these PyTorch tensors, if PyTorch has one for the problem."""

@@ -18,7 +18,7 @@ from tilefuse.commands.decoding import decode
 from tilefuse.fusion.errors import InputError
 from tilefuse.profiler import cells, flags, records
 from tilefuse.profiler.flags import Flag
-from tilefuse.profiler.records import Record
+from tilefuse.profiler.records import CsvRecord
 
 _DELIMITERS = ",;\t| "
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
@@ -43,7 +43,7 @@ def _key(name: str) -> str:
 class _Table:
     path: Path
     delimiter: str
-    header: Record
+    header: CsvRecord
     columns: list[Flag | None]
     required: Sequence[str]
 
@@ -51,7 +51,10 @@ class _Table:
         return f"{self.path}, line {line}"
 
     def values(self, row: Sequence[str]) -> dict[str, list[Any]]:
-        """Raises ValueError, with the end of a sentence that starts with the row's place."""
+        """The flags' values in a row.
+
+        A ValueError holds the end of a sentence that starts with the row's place.
+        """
         is_shifted = self.delimiter == " " and any(self.columns[len(row) :])  # spaces show no empty cell
         if is_shifted or any(row[len(self.columns) :]):
             advice = "Fill in every cell" if is_shifted else f"Quote any cell that holds {self.delimiter!r}"
@@ -75,15 +78,18 @@ class _Table:
                 return bool(cells.values(flag, text, self.delimiter))
         return False
 
-    def check_title(self, title: Record) -> None:
+    def check_title(self, title: CsvRecord) -> None:
         if sum(map(self._is_value, title.cells)) >= len(self.required or list(filter(None, self.columns))):
             raise InputError(
                 f"{self.place(title.line)}: this looks like a problem, but the header is on line "
                 f"{self.header.line}. Move it below the header, or start the line with '#'."
             )
 
-    def check_quotes(self, record: Record) -> None:
-        """Two stray quotes, such as ditto marks, are valid CSV for one cell that holds the rows between."""
+    def check_quotes(self, record: CsvRecord) -> None:
+        """Refuses a cell that has swallowed other rows.
+
+        Two stray quotes, such as ditto marks, are valid CSV for one cell that holds the rows between.
+        """
         for cell in (cell for cell in record.written if "\n" in cell):
             parts = cell.replace("\n", self.delimiter).split(self.delimiter)
             if any(self._is_value(cells.clean(part)) for part in parts):
@@ -92,7 +98,7 @@ class _Table:
                     "and takes in values on its way. Close the quote on its line, or write out a ditto mark."
                 )
 
-    def is_total(self, record: Record, above: Sequence[Row]) -> bool:
+    def is_total(self, record: CsvRecord, above: Sequence[Row]) -> bool:
         """True if the row is labelled as a total, and its values are the sums of those above."""
         (_, label), *rest = (pair for pair in enumerate(record.cells) if pair[1])
         if not above or not _TOTAL.fullmatch(label):
@@ -120,7 +126,7 @@ class _Table:
             if is_one:
                 yield index
 
-    def check_splits(self, body: Sequence[Record]) -> None:
+    def check_splits(self, body: Sequence[CsvRecord]) -> None:
         """Refuses a row such as `16,384,64,64` under `m,n,k,note`, where one cell may have become two.
 
         The row must have that second reading and a sign of it: a group of digits with a leading zero, a
@@ -154,7 +160,9 @@ class _Table:
             return False
         return True
 
-    def rows(self, body: Sequence[Record], labels: Sequence[int], note: Callable[[str], None]) -> list[Row]:
+    def rows(
+        self, body: Sequence[CsvRecord], labels: Sequence[int], note: Callable[[str], None]
+    ) -> list[Row]:
         rows: list[Row] = []
         used, section = [], 0  # where the rows since the last total start
         for record in body:
@@ -183,7 +191,7 @@ class _Table:
 def _find(path: Path, lines: Sequence[str], by_key: Mapping[str, Flag], required: Sequence[str]) -> _Table:
     """Finds the header, which decides the delimiter."""
     for delimiter in _DELIMITERS:
-        titles: list[Record] = []
+        titles: list[CsvRecord] = []
         for record in records.each_line(lines, delimiter):
             columns = [by_key.get(_key(cell)) for cell in record.cells]
             names = [flag.name for flag in columns if flag]

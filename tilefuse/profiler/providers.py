@@ -43,7 +43,7 @@ def random_array(spec: TensorSpec, seed: int) -> NDArray[Any]:
     return np.ndarray(spec.shape, values.dtype, values.view(np.uint8).data, strides=strides)
 
 
-class Definition:
+class ProblemDefinition:
     """A problem's mathematics, for any parameters."""
 
     def __init__(self, problem: Problem, options: Options) -> None:
@@ -61,7 +61,7 @@ class Definition:
 class Ours:
     name = "tilefuse"
 
-    def __init__(self, definition: Definition, params: MatmulParams) -> None:
+    def __init__(self, definition: ProblemDefinition, params: MatmulParams) -> None:
         self._problem = problem = definition.problem
         self._program = definition.function.compile(*problem.inputs, out=problem.output, params=params)
         self.operation = "+".join(kernel.name for kernel in self._program.kernels)

@@ -14,7 +14,7 @@ _COMMENT = re.compile(r"#(?![0-9]|#*$|N/A|[A-Z/0]+[!?])|```")
 
 
 @dataclass(frozen=True)
-class Record:
+class CsvRecord:
     line: int  # the first, counted from 1
     last_line: int
     written: list[str]
@@ -27,11 +27,11 @@ class QuoteError(Exception):
         self.line = line
 
 
-def at(lines: Sequence[str], line: int, delimiter: str) -> Record:
+def at(lines: Sequence[str], line: int, delimiter: str) -> CsvRecord:
     """The record that starts on this line. A comment or a rule has no cells."""
     start = lines[line - 1]
     if _COMMENT.match((start if delimiter == " " else start.partition(delimiter)[0]).strip()):
-        return Record(line, line, [], [])  # unparsed, as a quote in a comment opens nothing
+        return CsvRecord(line, line, [], [])  # unparsed, as a quote in a comment opens nothing
     rest = (lines[index] for index in range(line - 1, len(lines)))
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -42,20 +42,20 @@ def at(lines: Sequence[str], line: int, delimiter: str) -> Record:
     is_blank = not any(cell.strip("-:") for cell in cells)
     if is_blank or (reader.line_num == 1 and _COMMENT.match(cells[0]) and not any(cells[1:])):
         written, cells = [], []
-    return Record(line, line + reader.line_num - 1, written, cells)
+    return CsvRecord(line, line + reader.line_num - 1, written, cells)
 
 
-def each_line(lines: Sequence[str], delimiter: str) -> Iterator[Record]:
+def each_line(lines: Sequence[str], delimiter: str) -> Iterator[CsvRecord]:
     """The record that would start on each line. A title need not be valid CSV."""
     for line in range(1, len(lines) + 1):
         try:
             yield at(lines, line, delimiter)
         except QuoteError:
             written = lines[line - 1].split(delimiter)
-            yield Record(line, line, written, [clean(cell) for cell in written])
+            yield CsvRecord(line, line, written, [clean(cell) for cell in written])
 
 
-def starting(lines: Sequence[str], line: int, delimiter: str) -> Iterator[Record]:
+def starting(lines: Sequence[str], line: int, delimiter: str) -> Iterator[CsvRecord]:
     """The records with cells, from this line on."""
     while line <= len(lines):
         record = at(lines, line, delimiter)

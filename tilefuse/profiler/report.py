@@ -58,7 +58,7 @@ class Table:
 
 
 class Roofline:
-    """Made before the sweep, so that a missing library or a wrong path does not waste it."""
+    """A roofline plot. It is made before the sweep, so that a missing library or a wrong path fails early."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -74,7 +74,10 @@ class Roofline:
     def draw(
         self, path: Path, rows: Sequence[Mapping[str, Any]], title: str, bytes_per_second: float
     ) -> None:
-        """The slanted roof is the card's memory, and the flat one the best rate among the rows."""
+        """Draws the plot.
+
+        The slanted roof is the card's memory, and the flat one the best rate among the rows.
+        """
         axes = self._figure.subplots()
         intensities = [row["Flops"] / row["Bytes"] for row in rows]
         for provider in dict.fromkeys(row["Provider"] for row in rows):

@@ -14,7 +14,7 @@ _SAMPLE = 4099
 
 
 def agree(found: NDArray[Any], expected: NDArray[Any]) -> bool:
-    """For flat arrays. Most elements have the same bits, so only the others are converted."""
+    """Whether two flat arrays agree. Most elements have the same bits, so only the others are converted."""
     bits = f"u{found.itemsize}" if found.itemsize <= 8 else found.dtype
     places = np.flatnonzero(found.view(bits) != expected.view(bits))
     if not places.size:

@@ -69,7 +69,7 @@ def _is_fast(problem: Any) -> bool:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Reads a file's entries, of which there are none if it is missing or damaged."""
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Decides each matmul of a program: by a stored winner, by a contest, or by the model if nothing can run."""
+"""Decides each matmul: by a stored winner, by a benchmark, or by the model if nothing can run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilefuse.runtime.driver import Card, OutOfMemoryError
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import Tunable
 from tilefuse.tuning import store
-from tilefuse.tuning.contest import MAX_CANDIDATES, Contest, Stager
+from tilefuse.tuning.benchmark import MAX_CANDIDATES, BenchmarkRun, Stager
 
 
 def _subject(segment: Tunable) -> str:
@@ -78,7 +78,7 @@ class Tuner:
         progress.say(
             f"{subject}: up to {min(MAX_CANDIDATES, len(segment.candidates))} candidates on {card.name}"
         )
-        outcome = Contest(segment, card, self._stager, subject).run()
+        outcome = BenchmarkRun(segment, card, self._stager, subject).run()
         params = segment.candidates[outcome.name]
         verdict = f"against {outcome.model_seconds * 1e6:.1f} us for the cost model's choice"
         if outcome.name == next(iter(segment.candidates)):

@@ -23,7 +23,7 @@ def _kind(parallel: Parallel) -> str:
 
 
 def _extent(axis: IterDomain, subject: Subject) -> str:
-    """As it is written if that is short, and otherwise its value for the program's sizes."""
+    """An extent as it is written if that is short, and otherwise its value for the program's sizes."""
     text = str(axis.extent)
     if len(text) <= _EXTENT_CHARACTERS:
         return text
@@ -91,7 +91,7 @@ def _card(subject: Subject, tv: TensorView, *, is_open: bool) -> Markup:
 
 
 def draw_axes(subject: Subject) -> Markup:
-    """Tensors with loops are listed. The others appear when they are chosen."""
+    """Draws the axes of the tensors that have loops. The others appear when they are chosen."""
     scheduled = [tv for tv in subject.tensors if tv.definition and (tv.window or tv.memory)]
     first = next((tv for tv in scheduled if tv.reduction_axes), scheduled[-1])
     others = [tv for tv in subject.tensors if not any(tv is other for other in scheduled)]

@@ -42,7 +42,9 @@ def _declared(stmt: ir.Stmt) -> object:
 
 
 class _Origins:
-    """Lowering marks the statements that it writes for a tensor. The rest get their tensors from those.
+    """Finds the tensors that each statement works for.
+
+    Lowering marks the statements that it writes for a tensor. The rest get their tensors from those.
 
     A loop or a branch works for what is inside it, and a name for what uses it. Anything else, such as a
     fence, works for the loop or branch that it stands in.

@@ -20,7 +20,7 @@ _SWEEPS = 4  # more no longer move anything in a fusion's graphs
 
 @dataclass(eq=False)
 class Node:
-    """Without a title, it only holds a place for an edge that passes its row."""
+    """A box of the drawing. Without a title, it only holds a place for an edge that passes its row."""
 
     row: int
     title: str = ""

@@ -54,7 +54,7 @@ def _node(subject: Subject, tv: TensorView, members: Sequence[TensorView], row: 
 
 
 def _nodes(subject: Subject, first_row: int) -> dict[TensorView, Node]:
-    """Each node goes as low as it can, so that an input stands just above its first use."""
+    """Places each node as low as it can go, so that an input stands just above its first use."""
     leader = _groups(subject)
     members: dict[TensorView, list[TensorView]] = {}
     for tv in subject.tensors:

@@ -25,7 +25,10 @@ def _attribute(value: object) -> str:
 
 
 def tag(name: str, *content: Content, **attributes: object) -> Markup:
-    """`name` may end in classes, as in "div.card". In an attribute `_` is `-`, and None omits it."""
+    """Builds an element.
+
+    `name` may end in classes, as in "div.card". In an attribute `_` is `-`, and None omits it.
+    """
     element, *classes = name.split(".")
     attributes = {"class": " ".join(classes) or None, **attributes}
     written = "".join(

@@ -29,7 +29,7 @@ _ALIGNMENT_BYTES = 256
 
 
 def registers(subject: Subject) -> tuple[int, int]:
-    """For each thread at launch, and the bytes that it spills."""
+    """The registers of each thread at launch, and the bytes that it spills."""
     code = subject.stage.code
     log = cache.binary(code.source, code.build_arch).log
     used, spilled = re.findall(r"Used (\d+) registers", log), re.findall(r"(\d+) bytes spill stores", log)
@@ -62,7 +62,7 @@ def _shortened(subject: Subject) -> dict[Var, int]:
 
 
 def _without_sums(stmt: Stmt) -> list[Stmt]:
-    """Adding to floats in registers moves nothing, and is most of a product on the CUDA cores."""
+    """Drops additions to float registers, which move nothing and are most of a SIMT product."""
     if isinstance(stmt, Store) and stmt.buffer.dtype.kind in (Kind.Float, Kind.Complex):
         read = {name for name in uses(stmt.value) if isinstance(name, Buffer)}
         if stmt.buffer in read and all(buffer.memory is MemoryType.Local for buffer in read):
@@ -71,7 +71,10 @@ def _without_sums(stmt: Stmt) -> list[Stmt]:
 
 
 def _memories(subject: Subject, values: dict[Any, Any]) -> dict[Buffer, HostMemory]:
-    """Zeros, but the first group of a grouped product has all rows: an empty one has no main loop."""
+    """The memory to simulate on.
+
+    It holds zeros, but a grouped product's first group has all rows: an empty one has no main loop.
+    """
     fusion = subject.step.fusion
     operands = zip((*fusion.inputs, *fusion.outputs), subject.stage.slots, strict=True)
     buffers = {name: tv for tv, (name, _) in operands if isinstance(name, Buffer)}

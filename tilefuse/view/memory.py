@@ -30,7 +30,7 @@ def _owners(subject: Subject) -> dict[Buffer, TensorView]:
 
 
 def _swizzle(width: int, tensors: list[TensorView]) -> Markup:
-    """Computed by the function that indexes the kernel's buffers."""
+    """Draws a swizzle, as computed by the function that indexes the kernel's buffers."""
     per_row = width // VECTOR_BYTES
     places = {
         algebra.evaluate(swizzled(algebra.expr(piece * VECTOR_BYTES), width, DataType.Int8), {}): piece

@@ -42,7 +42,7 @@ class Page:
         Path(path).write_text(self.html, encoding="utf-8", errors="replace")
 
     def _repr_html_(self) -> str:
-        """In a frame, which keeps its styles and its script apart from the notebook's."""
+        """The page in a frame, which keeps its styles and its script apart from the notebook's."""
         style = f"width:100%;height:{_NOTEBOOK_HEIGHT}px;border:1px solid #8884;border-radius:8px"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
 
@@ -59,7 +59,7 @@ def _legend(kinds: dict[str, str], note: str) -> Markup:
 
 
 def _for_each(subjects: Sequence[Subject], parts: Sequence[Content]) -> list[Markup]:
-    """The script shows one kernel's parts at a time."""
+    """Wraps each kernel's part, so that the script can show one at a time."""
     return [
         tag("div.part", part, data_kernel=subject.number, hidden="" if subject.number else None)
         for subject, part in zip(subjects, parts, strict=True)

@@ -40,11 +40,14 @@ class Subject:
         self._keys = {tv: f"{number}.{n}" for n, tv in enumerate(self.tensors)}
 
     def keys(self, tensors: Iterable[TensorView]) -> str:
-        """For a `data-t` attribute. A click on an element marks all that share a key with it."""
+        """The keys for a `data-t` attribute. A click on an element marks all that share a key with it."""
         return " ".join(self._keys[tv] for tv in tensors)
 
     def readers(self, tv: TensorView) -> list[TensorView]:
-        """A grouped product reads its offsets through its loops, and not as an operand."""
+        """The tensors that read this one.
+
+        A grouped product reads its offsets through its loops, and not as an operand.
+        """
         is_offsets = any(tv is offsets for offsets in self.offsets)
         return [
             *filter(self._keys.__contains__, tv.consumers),

@@ -94,8 +94,11 @@ def pick(seconds: Sequence[Sequence[float]]) -> int:
     return best
 
 
-class Contest:
-    """The model's choice comes first in every list. Its errors are raised, and another's only drop it."""
+class BenchmarkRun:
+    """One benchmark run of a matmul's candidates.
+
+    The model's choice comes first in every list. Its errors are raised, and another's only drop it.
+    """
 
     def __init__(self, segment: Tunable, card: Card, stager: Stager, subject: str) -> None:
         self._segment, self._card, self._stager, self._subject = segment, card, stager, subject
@@ -124,7 +127,7 @@ class Contest:
         return Outcome(names[places[best]], seconds, model_seconds, len(names))
 
     def _compile(self) -> dict[str, Job]:
-        """This thread lowers one candidate after another, while others run NVRTC on those before it."""
+        """Lowers one candidate after another, while other threads run NVRTC on those before it."""
         candidates = list(self._segment.candidates.items())[:MAX_CANDIDATES]
         started: dict[str, tuple[Job, list[concurrent.futures.Future[Binary]]]] = {}
         batch = cache.Batch()
