@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilefuse.codegen import kernel_ir, ptx
 from tilefuse.fusion.dtypes import DataType
@@ -21,6 +21,9 @@ from tilefuse.fusion.ir.nodes import Assertion
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.target import atoms
 from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
+
+Parts: TypeAlias = Callable[[Any], tuple[str, Iterable[Any]]]
+Build: TypeAlias = Callable[[str, list[Any]], Any]
 
 _MODULES = (kernel_ir, ptx, expr, atoms)
 _MEMBERS = [*(each for module in _MODULES for each in vars(module).values()), DataType, MemoryType, Location]
@@ -33,14 +36,17 @@ _TYPES: dict[str, Any] = {
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 
 
-def dumps(value: object, variables: Sequence[Var] = ()) -> str:
-    """`variables` are written by their position, and `loads` takes others in their place."""
-    writer = _Writer([RESIDENT_CLUSTERS, *variables])
+def dumps(value: object, variables: Sequence[Var] = (), parts: Parts | None = None) -> str:
+    """`variables` are written by their position, and `loads` takes others in their place.
+
+    For other objects than the kernel IR, `parts` stands in for `parts_of`, and `build` for `built`.
+    """
+    writer = _Writer([RESIDENT_CLUSTERS, *variables], parts or parts_of)
     root = writer.write(value)
     return json.dumps([writer.table, root], separators=(",", ":"))
 
 
-def loads(text: str | bytes, variables: Sequence[Var] = ()) -> Any:
+def loads(text: str | bytes, variables: Sequence[Var] = (), build: Build | None = None) -> Any:
     """Raises `ValueError` for text that `dumps` did not write."""
     objects: list[Any] = [RESIDENT_CLUSTERS, *variables]
 
@@ -50,7 +56,7 @@ def loads(text: str | bytes, variables: Sequence[Var] = ()) -> Any:
     try:
         table, root = json.loads(text)
         for kind, *items in table:
-            objects.append(_build(kind, [read(item) for item in items]))
+            objects.append((build or built)(kind, [read(item) for item in items]))
         return read(root)
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a serialized kernel: {error!r}") from None
@@ -59,7 +65,8 @@ def loads(text: str | bytes, variables: Sequence[Var] = ()) -> Any:
 class _Writer:
     """A number, a string or None stands for itself, and `[n]` for the nth object."""
 
-    def __init__(self, known: Iterable[Var]) -> None:
+    def __init__(self, known: Iterable[Var], parts: Parts) -> None:
+        self._parts = parts
         self.table: list[list[Any]] = []
         self._places: dict[Any, int] = {}
         self._kept: list[object] = []  # so that no id is used twice
@@ -72,14 +79,14 @@ class _Writer:
             return value
         key = value if isinstance(value, Expr) else (id(value),)
         if (place := self._places.get(key)) is None:
-            kind, items = _parts(value)
+            kind, items = self._parts(value)
             self.table.append([kind, *map(self.write, items)])
             place = self._places[key] = self._first + len(self.table) - 1
             self._kept.append(value)
         return [place]
 
 
-def _parts(value: Any) -> tuple[str, Iterable[Any]]:
+def parts_of(value: Any) -> tuple[str, Iterable[Any]]:
     match value:
         case Var() if value.origin is not value:
             return "refined", (value.origin, value.divisor, value.hi)
@@ -109,7 +116,7 @@ def _parts(value: Any) -> tuple[str, Iterable[Any]]:
     ]
 
 
-def _build(kind: str, items: list[Any]) -> Any:
+def built(kind: str, items: list[Any]) -> Any:
     match kind, items:
         case "tuple", _:
             return tuple(items)

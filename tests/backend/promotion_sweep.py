@@ -165,8 +165,10 @@ def _by_reference(region, *args):
 def _lowered(function, tensors):
     with enable_python_dispatcher():
         module = make_fx(function, decompositions.table(), tracing_mode="fake")(*tensors)
-    with mock.patch.object(Region, "__call__", _by_reference), mock.patch.object(Region, "_compile_for"):
-        return partition.partitioned(module, Options(device="sim"), GraphReport("inference"))(*tensors)
+    with mock.patch.object(Region, "__call__", _by_reference):
+        return partition.partitioned(module, Options(device="sim"), GraphReport("inference")).forward(
+            [*tensors]
+        )
 
 
 def fault(name, kinds):

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
 
 from tilefuse.backend import decompositions, interpolation, support
 from tilefuse.backend.cleanup import assign_in_place, clean, keep_assertions
-from tilefuse.backend.cuda_graphs import Recorder
+from tilefuse.backend.cuda_graphs import Boxed, Recorder
+from tilefuse.backend.graph_cache import Entry, Lowered, Traced
 from tilefuse.backend.partition import partitioned
-from tilefuse.backend.region import without_collections
+from tilefuse.backend.region import compile_ahead, without_collections
 from tilefuse.backend.report import GraphReport, Report
 from tilefuse.backend.saving import separate
 from tilefuse.backend.sizes import detach_sizes
-from tilefuse.fusion.errors import InputError
+from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import NAMES, Options
+from tilefuse.runtime import cache as cubins
+from tilefuse.runtime import progress
 
 __all__ = ["Report", "compile_graph"]
 
@@ -58,39 +64,79 @@ def compile_graph(
     chosen = Options().updated(given)
     recorder = Recorder() if wants_graphs and chosen.device != "sim" else None
     _warn_if_on_host(example_inputs, chosen)
-    lower = partial(_lower, options=chosen, report=report or Report(), recorder=recorder)
+    name = _name()
+    start = partial(_start, options=chosen, report=report or Report(), recorder=recorder)
+    with without_collections(), progress.showing(name), ExitStack() as compiling:
+        compiling.enter_context(cubins.batch())
+        entry = Entry(name, module, example_inputs, chosen, recorder is not None)
+        if (compiled := entry.load(start)) is None:
+            try:
+                compiled, traced = _trace(module, example_inputs, chosen, recorder, start)
+            except TensorifyScalarRestartAnalysis:
+                entry.save_restart()
+                raise
+            entry.save(traced)
+        with suppress(Error):  # the first call raises it again, with a reproducer
+            compiling.close()
+    return compiled
+
+
+def _name() -> str:
+    """The compiled function, and Dynamo's numbers for it and for this compile of it."""
+    context = TracingContext.try_get()
+    codes = context.traced_code if context else []
+    return f"{codes[0].co_name if codes else 'graph'} [{CompileContext.current_compile_id()}]"
+
+
+def _trace(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    recorder: Recorder | None,
+    start: Callable[[Lowered], Boxed],
+) -> tuple[Any, Traced]:
+    traced, device_type = Traced(), support.device_type(options)
+
+    def lower(graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> Boxed:
+        progress.update(f"partitioning the {kind} graph")
+        if kind != "backward" and (context := TracingContext.try_get()):
+            traced.metadata = context.fw_metadata
+            traced.metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so retain_graph works
+        clean(graph)
+        if kind == "inference":
+            assign_in_place(graph)
+        detach_sizes(graph, device_type)
+        report, capture = GraphReport(kind), recorder.inspect(graph, kind) if recorder else None
+        traced.graphs.append(Lowered(partitioned(graph, options, report), report, capture))
+        return start(traced.graphs[-1])
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        forward, traced.backward = separate(*args, device_type=device_type, **kwargs)
+        return forward, traced.backward
+
     compiler = aot_autograd(
         fw_compiler=partial(lower, kind="forward"),
         bw_compiler=partial(lower, kind="backward"),
         inference_compiler=partial(lower, kind="inference"),
-        partition_fn=partial(separate, device_type=support.device_type(chosen)),
+        partition_fn=partition,
         decompositions=decompositions.table(),
         keep_inference_input_mutations=recorder is None,  # a CUDA graph would write to its copy of an input
     )
     interpolation.keep_whole(module)
     keep_assertions(module)
-    with without_collections():
-        return compiler(module, example_inputs)
+    progress.update("tracing with AOTAutograd")
+    # Left to the first backward pass, that graph would be compiled on a thread that Ctrl-C does not reach.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        return compiler(module, inputs), traced
 
 
-def _lower(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    *,
-    kind: str,
-    options: Options,
-    report: Report,
-    recorder: Recorder | None,
-) -> Any:
-    report.graphs.append(GraphReport(kind))
-    clean(module)
-    if kind == "inference":
-        assign_in_place(module)
-    detach_sizes(module, support.device_type(options))
-    outer = partitioned(module, options, report.graphs[-1])
-    outer.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-    outer.recompile()
-    run = outer.forward if recorder is None else recorder.wrap(outer.forward, module, kind)
+def _start(graph: Lowered, *, options: Options, report: Report, recorder: Recorder | None) -> Boxed:
+    report.graphs.append(graph.report)
+    if not options.tune:  # a tuner needs real tensors, and the card to itself
+        compile_ahead(graph.report.regions)
+    run = graph.module.forward
+    if recorder is not None and graph.capture is not None:
+        run = recorder.wrap(graph.module, graph.capture, graph.report.kind)
 
     def call(args: list[Any]) -> Any:
         return run(args)

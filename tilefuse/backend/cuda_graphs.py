@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What the manager must know of a graph as it was traced."""
+
+    obstacle: str | None  # why it cannot be replayed
+    device: int | None = None
+    static: Sequence[int] = ()  # the inputs whose addresses stay, and which are not copied before a replay
 
 
 class Recorder:
@@ -19,18 +29,25 @@ class Recorder:
         self._device: int | None = None  # of the forward graph, if that is replayed
         self._moving: set[str] = set()  # its inputs that may lie elsewhere in each call
 
-    def wrap(self, run: Boxed, module: GraphModule, kind: str) -> Boxed:
-        """`module` is the graph as it was traced, and `run` computes it."""
+    def inspect(self, traced: GraphModule, kind: str) -> Capture:
+        from torch._dynamo.backends import cudagraphs
+
+        if obstacle := cudagraphs.check_for_skip(traced, 0):
+            return Capture(obstacle)
+        return Capture(None, cudagraphs.get_device_index(traced), self._static_inputs(traced, kind))
+
+    def wrap(self, module: GraphModule, capture: Capture, kind: str) -> Boxed:
         from torch._dynamo.backends import cudagraphs
         from torch._inductor import cudagraph_trees
 
+        run: Boxed = module.forward
         if kind == "backward" and self._device is None:
             return run
-        if obstacle := cudagraphs.check_for_skip(module, 0):
-            warnings.warn(f"tilefuse runs a {kind} graph without a CUDA graph: {obstacle}", stacklevel=1)
+        if capture.obstacle:
+            message = f"tilefuse runs a {kind} graph without a CUDA graph: {capture.obstacle}"
+            warnings.warn(message, stacklevel=1)
             return run if kind != "backward" else self._after_forward(run)
-        self._device = cudagraphs.get_device_index(module)
-        static = self._static_inputs(module, kind)
+        self._device = capture.device
         replay: list[Boxed] = []
 
         def call(args: list[Any]) -> Any:
@@ -39,7 +56,7 @@ class Recorder:
                     cudagraph_trees.cudagraphify_impl(
                         run,
                         args,
-                        static,
+                        list(capture.static),
                         device_index=self._device,
                         is_backward=kind == "backward",
                         is_inference=kind == "inference",
@@ -53,7 +70,6 @@ class Recorder:
         return call
 
     def _static_inputs(self, module: GraphModule, kind: str) -> list[int]:
-        """Those whose addresses stay, and which are therefore not copied before a replay."""
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         if kind == "backward":
             return [n for n, name in enumerate(names) if name not in self._moving and "tangents" not in name]

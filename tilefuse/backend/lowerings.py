@@ -294,7 +294,9 @@ _ALL = VIEWS | FACTORIES | SIZES | COMPUTATIONS | {operator.getitem: operator.ge
 
 
 def find(node: Node, table: dict[Any, Lowering] = _ALL) -> Lowering | None:
+    return of(node.target, table) if node.op == "call_function" else None
+
+
+def of(target: Any, table: dict[Any, Lowering] = _ALL) -> Lowering | None:
     """A table lists an overload, or an operator with all its overloads."""
-    if node.op != "call_function":
-        return None
-    return table.get(node.target) or table.get(getattr(node.target, "overloadpacket", None))
+    return table.get(target) or table.get(getattr(target, "overloadpacket", None))

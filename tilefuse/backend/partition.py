@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from tilefuse.arguments import TensorSpec
 from tilefuse.backend import lowerings, support
 from tilefuse.backend.left import left_ops, op_name
-from tilefuse.backend.region import Definition, Input, Region, Result, compile_together, padded_strides
+from tilefuse.backend.region import Definition, Input, Region, Result, padded_strides
 from tilefuse.backend.report import GraphReport
 from tilefuse.backend.steps import Step
 from tilefuse.backend.values import (
@@ -164,6 +164,7 @@ def _definition(inputs: list[Node], body: list[Node], results: list[Node], devic
 
 
 def partitioned(module: GraphModule, options: Options, report: GraphReport) -> GraphModule:
+    """The graph with calls of regions. It takes its inputs as one list, which it empties."""
     device_type = support.device_type(options)
     assertions = [node for node in module.graph.nodes if op_name(node.target) == "aten._assert_async"]
     for node in assertions:  # a region computes one by returning its condition
@@ -176,7 +177,6 @@ def partitioned(module: GraphModule, options: Options, report: GraphReport) -> G
 
     graph = Graph()
     copies: dict[Node, Node] = {}
-    examples: dict[Region, list[Any]] = {}
 
     def copy(node: Node) -> Any:
         if node not in copies:
@@ -190,17 +190,13 @@ def partitioned(module: GraphModule, options: Options, report: GraphReport) -> G
             copy(node)
         if not (results := [node for node in stage.taken if node in exported]):
             continue
-        name = f"region{len(report.regions)}"
-        region = Region(
-            name, _definition(inputs, body, results, device_type), options, _device(stage.taken[0])
-        )
+        definition, examples = _definition(inputs, body, results, device_type), [*map(_example, inputs)]
+        region = Region(len(report.regions), definition, options, _device(stage.taken[0]), examples)
         report.regions.append(region)
-        examples[region] = [_example(node) for node in inputs]
         call = graph.call_function(region, tuple(map(copy, inputs)))
         for n, node in enumerate(results):
             copies[node] = graph.create_node("call_function", operator.getitem, (call, n), name=node.name)
             copies[node].meta = node.meta
     copy(module.graph.output_node())
-    if len(examples) > 1 and not options.tune:  # a tuner needs the card to itself
-        compile_together(examples)
+    graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     return GraphModule(module, graph)

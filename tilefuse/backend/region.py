@@ -24,8 +24,6 @@ from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import Options
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
-from tilefuse.runtime import cache as cubins
-from tilefuse.runtime import progress
 from tilefuse.runtime.views import View, dense_strides
 from tilefuse.specialization import Specialization
 from tilefuse.tracing import Source
@@ -143,14 +141,22 @@ def without_collections() -> Iterator[None]:
 class Region:
     """Called from the graph that PyTorch runs. Tensors that differ from the traced ones get a variant."""
 
-    def __init__(self, name: str, definition: Definition, options: Options, device: torch.device) -> None:
-        self.__name__ = name
+    def __init__(
+        self,
+        number: int,
+        definition: Definition,
+        options: Options,
+        device: torch.device,
+        examples: Sequence[Any],
+    ) -> None:
+        """`examples` are what the first call will most likely pass, with a TensorSpec for each tensor."""
+        self.__name__ = f"region{number}"
+        self.number, self.definition, self.device, self.examples = number, definition, device, examples
         self.program: Program | None = None  # for the first call
         if options.device in (None, "cuda"):  # a TensorSpec lies on no card
             options = replace(options, device=str(device))
         _one_byte(device)  # now, so that it does not come from the memory pool of a CUDA graph
-        self._definition = definition
-        self._dispatcher, self._device = _dispatcher(definition, options), device
+        self._dispatcher = _dispatcher(definition, options)
         self._sizes = [n for n, declared in enumerate(definition.inputs) if declared.is_size]
         self._on_host = [(n, i.host_dtype) for n, i in enumerate(definition.inputs) if i.host_dtype]
         # Without a tensor among the arguments, nothing would say where the results belong.
@@ -175,27 +181,27 @@ class Region:
             warnings.warn(
                 f"A region is compiled again with fuse='never'. {error}", RuntimeWarning, stacklevel=1
             )
-            self._dispatcher = _dispatcher(self._definition, replace(options, fuse="never"))
+            self._dispatcher = _dispatcher(self.definition, replace(options, fuse="never"))
         return self(*given)
 
     def _arguments(self, given: Sequence[Any], carrier: Callable[[int, torch.device], Any]) -> list[Any]:
-        args = [*given] if self._anchored else [*given, carrier(1, self._device)]
+        args = [*given] if self._anchored else [*given, carrier(1, self.device)]
         for n in self._sizes:
             if 1 < args[n] < _LARGEST_CARRIED:
-                args[n] = carrier(args[n], self._device)
+                args[n] = carrier(args[n], self.device)
         for n, dtype in self._on_host:
             args[n] = Scalar(0 if isinstance(args[n], TensorSpec) else args[n].item(), dtype.compute)
         return args
 
-    def _compile_for(self, examples: Sequence[Any]) -> None:
-        args = self._arguments(examples, lambda length, device: TensorSpec([length], DataType.UInt8, [0]))
+    def _compile_ahead(self) -> None:
+        args = self._arguments(
+            self.examples, lambda length, device: TensorSpec([length], DataType.UInt8, [0])
+        )
         with suppress(Error):  # the first call raises it again, with a reproducer
             self._dispatcher.compile(args, {}, None)
 
 
-def compile_together(examples: Mapping[Region, Sequence[Any]]) -> None:
-    """Plans and lowers one region after another, while NVRTC compiles the kernels of those before."""
-    distinct = {region._dispatcher: region for region in examples}.values()
-    with without_collections(), progress.showing("a model"), suppress(Error), cubins.batch():
-        for region in distinct:
-            region._compile_for(examples[region])
+def compile_ahead(regions: Sequence[Region]) -> None:
+    """Plans and lowers one of each set of equal regions. Within a batch, NVRTC works on meanwhile."""
+    for region in {region._dispatcher: region for region in regions}.values():
+        region._compile_ahead()

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import map_leaves
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Step:
     text: str  # to compare steps by: 1, 1.0 and True are equal numbers, but they promote differently
     location: Location | None
     operator: str  # that the model called, which may have been taken apart into this one and others
-    lowering: lowerings.Lowering = field(compare=False)
+    target: Any = field(compare=False)
     arguments: Any = field(compare=False)
     dtypes: Any = field(compare=False)  # of the result, or of each result
 
@@ -47,15 +48,13 @@ class Step:
                 return Earlier(position(value))
             return DTYPES.get(value, value) if isinstance(value, torch.dtype) else value
 
-        lowering = lowerings.find(node)
-        assert lowering is not None
         dtypes = pytree.tree_map(lambda value: DTYPES.get(getattr(value, "dtype", None)), value_of(node))
         keywords = {name: value for name, value in node.kwargs.items() if name not in lowerings.PLACEMENT}
         if lowerings.find(node, lowerings.FACTORIES):
             keywords["dtype"] = dtypes
         arguments = map_leaves(detach, (node.args, keywords))
         text = f"{node.target}{arguments} -> {dtypes}"
-        return Step(text, _location(node), _operator(node), lowering, arguments, dtypes)
+        return Step(text, location_of(node), _operator(node), node.target, arguments, dtypes)
 
     def __call__(self, values: Sequence[Any]) -> Any:
         with replaying(self.location, self.operator):
@@ -65,10 +64,12 @@ class Step:
         args, kwargs = map_leaves(
             lambda a: values[a.position] if isinstance(a, Earlier) else a, self.arguments
         )
-        result = self.lowering(*args, **kwargs)
+        lowering = lowerings.of(self.target)
+        assert lowering is not None
+        result = lowering(*args, **kwargs)
         if self.dtypes is DataType.Double and getattr(result, "dtype", None) is DataType.Float:
             # Integers became float32 here, and PyTorch's default dtype is float64.
-            result = self.lowering(*(_typed(arg, DataType.Double) for arg in args), **kwargs)
+            result = lowering(*(_typed(arg, DataType.Double) for arg in args), **kwargs)
         if isinstance(result, tuple):
             return tuple(_typed(*pair) for pair in zip(result, self.dtypes, strict=True))
         return _typed(result, self.dtypes)
@@ -79,10 +80,15 @@ def _operator(node: Node) -> str:
     return name.partition(".")[0].removesuffix("_forward")
 
 
-def _location(node: Node) -> Location | None:
+def location_of(node: Node) -> Location | None:
     """The model's innermost line, or PyTorch's if the model is made of its layers alone."""
-    frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
-    own = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+    return _innermost(node.stack_trace or "")
+
+
+@lru_cache(maxsize=4096)
+def _innermost(stack_trace: str) -> Location | None:
+    frames = [Location(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
+    own = [frame for frame in frames if not frame.file.startswith(TORCH_FOLDER)]
     return next(reversed(own or frames), None)
 
 
