@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from tilefuse.arguments import Argument, describe, read
 from tilefuse.fusion.errors import DefinitionError, InputError, user_location
 from tilefuse.fusion.index.expr import Var
-from tilefuse.guards.reach import Reach
 from tilefuse.guards.values import identities
+from tilefuse.guards.watcher import Watcher
 from tilefuse.runtime.progress import logger
 from tilefuse.specialization import Specialization
 from tilefuse.tracing import Call, Source, Trace, mismatch
@@ -81,10 +81,10 @@ class Traces(Generic[T]):
     def _trace(self, key: Key, call: Call, inputs: list[Argument], known: list[Specialization]) -> T:
         if self._source.function is None:
             return self._make(self._source, call, inputs, known)
-        state = Reach(self._source.function, key)
-        with state.tracing():
+        watcher = Watcher(self._source.function, key, (call.args, call.kwargs))
+        with watcher.watching():
             trace = self._make(self._source, call, inputs, known)
-        trace.is_stale = state.compile()
+        trace.is_stale = watcher.state.finish()
         return trace
 
     def _add(self, key: Key, trace: T) -> None:

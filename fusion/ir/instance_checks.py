@@ -34,10 +34,10 @@ def showing(classes: Callable[[Any], type] | None) -> Iterator[None]:
         _shown.reset(token)
 
 
-def stands_for_torch(value: object) -> bool:
-    """Whether a jitted function is being traced, and the value would be a PyTorch tensor in a plain call."""
+def stands_for(value: object) -> type | None:
+    """The class that the value would have in a plain call, if a jitted function is being traced."""
     classes = _shown.get()
-    return classes is not None and any(kind.__module__ == "torch" for kind in classes(value).__mro__)
+    return None if classes is None else classes(value)
 
 
 def shown_class(value: object, asker: FrameType) -> type:

@@ -9,7 +9,7 @@ from typing import Any
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
-from tilefuse.fusion.ir.instance_checks import stands_for_torch
+from tilefuse.fusion.ir.instance_checks import stands_for
 from tilefuse.fusion.ir.nodes import Slice
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, gathering, joining, pointwise, views
@@ -78,7 +78,7 @@ def getitem(x: TensorView, key: Any) -> TensorView:
     """`x[key]`."""
     shape = build.extents(x)
     if isinstance(key, TensorView) and key.dtype is not DataType.Bool and shape:
-        if key.dtype is DataType.UInt8 and stands_for_torch(key):
+        if key.dtype is DataType.UInt8 and (stands_for(key) or object).__module__.startswith("torch"):
             raise error(
                 "PyTorch takes an index of uint8 for a mask. Use ops.where for a mask, or cast positions "
                 "with .long()."

@@ -1,52 +1,104 @@
-"""What is known of the libraries whose code is not followed: the standard one, and the array libraries."""
+"""What the guards know of libraries: whose code is followed, and what objects written in C hold."""
 
 from __future__ import annotations
 
 import contextvars
+import functools
+import inspect
 import io
+import operator
 import os
 import random
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType, ModuleType
+from enum import Enum, auto
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from tilefuse.guards import values
+
 _PACKAGES = sys.stdlib_module_names | {"tilefuse", "numpy", "ml_dtypes", "torch", "cupy", "jax", "_pytest"}
+# These report, import or describe, and what they read changes no result.
+_IGNORED = re.compile(
+    r"(tilefuse|logging|warnings|tqdm|rich|importlib|_frozen_importlib\w*|traceback|linecache|typing|abc|enum|re"
+    r"|pdb|bdb|_pytest|torch\.(overrides|_dynamo|autograd\.profiler))(\..*)?"
+)
 _UNPREDICTABLE = re.compile(
     r"time\.(time|perf_counter|monotonic|process_time)(_ns)?|_?datetime\.(now|utcnow|today)"
-    r"|(posix|os)\.urandom|uuid\.uuid\d|secrets\..*|builtins\.input|_?io\.open|pathlib.*\.read_\w+"
-    r"|numpy\.load\w*|torch.*\.(load|rand\w*|normal|bernoulli|multinomial)"
+    r"|(posix|nt)\.(urandom|l?stat|listdir|scandir|read)|builtins\.input|_?io\.open"
+    r"|numpy.*\.(load\w*|fromfile)|torch.*\.(load|rand\w*|normal|bernoulli|multinomial)"
 )
-_REFLECTION = re.compile(
-    r"builtins\.(vars|dir|eval)|dataclasses\.(asdict|astuple|replace)|copy\.\w*copy|operator\.attrgetter"
-)
-_TORCH_MODES = re.compile(r"is_\w+_enabled|get_default_(dtype|device)|get_float32_matmul_precision")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_TORCH_MODES = re.compile(r"is_\w+_enabled|get_default_(dtype|device)|_?get_float32_matmul_precision")
 # Methods of containers that tell their caller nothing.
 WRITERS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear", "discard"})
-ARRAY_METADATA = frozenset({"shape", "ndim", "dtype"})
+ARRAY_METADATA = frozenset({"shape", "ndim", "dtype", "device", "requires_grad"})
+
+
+class Code(Enum):
+    Users = auto()
+    Library = auto()  # followed too, but its own functions and classes are taken to stay as they are
+    Ignored = auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of_module(name: str | None, file: str | None) -> Code:
+    package = str(name).partition(".")[0]
+    # A user's own `profile.py` may have a standard module's name.
+    is_standard = not file or file.startswith((os.path.dirname(os.__file__), "<frozen", "<string"))
+    if package in sys.stdlib_module_names and not is_standard:
+        return Code.Users
+    return (
+        Code.Ignored
+        if _IGNORED.fullmatch(str(name))
+        else Code.Library
+        if package in _PACKAGES
+        else Code.Users
+    )
 
 
 def _module_name(value: object) -> str:
-    if isinstance(value, FunctionType):  # a wrapper takes the `__module__` of what it wraps
+    if type(value) is FunctionType:  # a wrapper takes the `__module__` of what it wraps
         return str(value.__globals__.get("__name__"))
-    if isinstance(value, ModuleType):
-        return value.__name__
-    return str(value.__module__ if isinstance(value, type) else type(value).__module__)
+    if issubclass(type(value), ModuleType):
+        return str(vars(value).get("__name__"))
+    return str(value.__module__ if issubclass(type(value), type) else type(value).__module__)
+
+
+def _kind(value: object) -> Code:
+    name = _module_name(value)
+    return kind_of_module(name, vars(sys.modules[name]).get("__file__") if name in sys.modules else None)
 
 
 def is_library(value: object) -> bool:
     """Whether this function, module, class or instance's class is a library's, and not the user's."""
-    name = _module_name(value)
-    if name.partition(".")[0] not in _PACKAGES:
-        return False
-    # A user's own `profile.py` or `tests` package may have a library's name.
-    file = getattr(sys.modules.get(name), "__file__", None)
-    is_standard = name.partition(".")[0] in sys.stdlib_module_names
-    return not (is_standard and file) or file.startswith(os.path.dirname(os.__file__))
+    return _kind(value) is not Code.Users
+
+
+def is_followed(target: Any) -> bool:
+    """Whether calling it runs Python code that is watched, and gives that code's result."""
+    if type(target) is MethodType:
+        target = target.__func__
+    elif type(target) is not FunctionType and not isinstance(target, type):
+        target = inspect.getattr_static(type(target), "__call__", None)
+    return type(target) is FunctionType and _kind(target) is not Code.Ignored
+
+
+def function_of(member: object) -> FunctionType | None:
+    """The function behind a property, a static method or a class method."""
+    name = {
+        property: "fget",
+        staticmethod: "__func__",
+        classmethod: "__func__",
+        functools.cached_property: "func",
+    }
+    found = getattr(member, name[type(member)]) if type(member) in name else None
+    return found if type(found) is FunctionType else None
 
 
 def is_ours(value: object) -> bool:
@@ -60,39 +112,93 @@ def _full_name(function: object) -> str:
 
 
 def is_unpredictable(value: object) -> bool:
-    """Whether using it may give another result each time: a clock, a file, an iterator."""
-    if hasattr(type(value), "__next__"):
-        return not (isinstance(value, io.IOBase) and (value.closed or not value.readable()))
-    return callable(value) and _UNPREDICTABLE.fullmatch(_full_name(value)) is not None
+    """Whether using it may give another result each time: a clock, a file, an iterator, random numbers."""
+    if isinstance(value, io.IOBase):
+        return not value.closed and value.readable()
+    if isinstance(value, _GENERATORS) or hasattr(type(value), "__next__"):
+        return True
+    return inspect.isroutine(value) and _UNPREDICTABLE.fullmatch(_full_name(value)) is not None
+
+
+def seeds_from_the_system(frame: FrameType) -> bool:
+    return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None
 
 
 def reflects(function: object) -> bool:
     """Whether it reads attributes that the calling code does not name."""
-    return callable(function) and _REFLECTION.fullmatch(_full_name(function)) is not None
+    is_builtin = any(function is each for each in (getattr, hasattr, vars, dir))
+    return is_builtin or function is operator.attrgetter or type(function) is operator.attrgetter
 
 
-def hidden_state(value: object) -> Callable[[], Any] | None:
-    """A function that gives the state which this value reads, if that is in no attribute."""
-    if value is os.getenv:
-        return lambda: os.environ
+def names_attributes(template: str) -> bool:
+    """Whether a template for `str.format` has a field such as `{0.name}`."""
+    return re.search(r"{\w*\.", template) is not None
+
+
+def owner_of(function: Any) -> object:
+    """The object that a method written in C is bound to, if it is one."""
+    owner = getattr(function, "__self__", None)
+    return None if isinstance(owner, ModuleType | type) else owner
+
+
+def behind_super(proxy: Any) -> object:
+    return proxy.__self__
+
+
+def is_c_method(value: object, name: str) -> bool:
+    kind = value.__thisclass__.__mro__[-1] if type(value) is super else type(value)  # type: ignore[attr-defined]
+    found = None if isinstance(value, type | ModuleType) else inspect.getattr_static(kind, name, None)
+    if type(value) is super and found is not None:
+        return not isinstance(getattr(value, name), MethodType)
+    return inspect.ismethoddescriptor(found) and callable(found) and not isinstance(found, staticmethod)
+
+
+def parts_of(value: object) -> tuple[str, ...]:
+    """The attributes that hold what a wrapper calls."""
+    if type(value) is MethodType:
+        return "__func__", "__self__"
+    if isinstance(value, functools.partial):
+        return "func", "args", "keywords"
+    if inspect.isroutine(value) and owner_of(value) is not None:
+        return ("__self__",)
+    return ("__wrapped__",) if "__wrapped__" in values.attributes(value) else ()
+
+
+def hidden_state(value: object) -> Callable[[Any], Any] | None:
+    """A function of the value that gives the state which it reads, if that is in no attribute."""
     if isinstance(value, contextvars.ContextVar):
-        return lambda: value.get(None)
-    is_torch = callable(value) and _full_name(value).startswith("torch.")
-    is_mode = is_torch and _TORCH_MODES.fullmatch(getattr(value, "__name__", ""))
-    return value if is_mode and callable(value) else None
+        return operator.methodcaller("get", None)
+    is_mode = (
+        inspect.isbuiltin(value) and _TORCH_MODES.fullmatch(value.__name__) and "torch" in _full_name(value)
+    )
+    return operator.call if is_mode or isinstance(value, weakref.ref) else None
 
 
-def generator_state(value: object) -> Callable[[], object] | None:
-    """A function that gives the state of a generator of random numbers, if this is one."""
-    if isinstance(value, random.SystemRandom):
-        return object
-    if isinstance(value, random.Random):
-        return value.getstate
-    if isinstance(value, np.random.RandomState):
-        return lambda: repr(value.get_state()[1:]) + value.get_state()[1].tobytes().hex()  # type: ignore[index]
-    if isinstance(value, np.random.Generator):
-        return lambda: repr(value.bit_generator.state)
-    return None
+def compares_by_value(value: object) -> bool:
+    """Whether it is a library's immutable value, such as a dtype, a range or a path."""
+    kind = type(value)
+    is_value = not values.has_identity(value) and kind.__hash__ is not None and not callable(value)
+    return is_value and is_library(value) and not is_array(value)
+
+
+def builtin_base(container: object) -> Any:
+    """The nearest of a container's classes whose iteration is written in C."""
+    kinds = type(container).__mro__
+    return next(kind for kind in kinds if inspect.ismethoddescriptor(vars(kind).get("__iter__")))
+
+
+def is_array(value: object) -> bool:
+    kind = type(value)
+    has_data = hasattr(kind, "__array__") or hasattr(kind, "__cuda_array_interface__")
+    return has_data and hasattr(kind, "shape") and not values.is_plain(value) and not is_ours(value)
+
+
+def has_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
 
 
 def is_torch(value: object, name: str) -> bool:
@@ -105,6 +211,8 @@ def is_torch(value: object, name: str) -> bool:
 
 def contents(array: Any) -> bytes:
     """The elements of a PyTorch tensor, or of an array that NumPy or CuPy can copy to the host."""
+    if not is_array(array):
+        return bytes(memoryview(array))
     if is_torch(array, "Tensor"):
         array = array.detach().cpu().resolve_conj().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
     return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array).tobytes()
@@ -113,11 +221,13 @@ def contents(array: Any) -> bytes:
 @contextmanager
 def noting_tensor_reads(note: Callable[[Any], None]) -> Iterator[None]:
     """Calls `note` with each PyTorch tensor whose elements are about to be read."""
-    torch = sys.modules["torch"]
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
 
     def intercept(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(function, "__self__", function), "__name__", "")
-        if name not in ARRAY_METADATA | {"size", "dim", "numel", "device", "__len__"}:
+        if name not in ARRAY_METADATA | {"size", "dim", "numel", "__len__", "__hash__"}:
             for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
                 if isinstance(leaf, torch.Tensor):
                     note(leaf)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from enum import Enum
-from types import MemberDescriptorType, MethodType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
+
+ABSENT: Any = object()
+COMPUTED: Any = object()
 
 _EXACT = frozenset({type(None), bool, int, str, bytes})
 _INEXACT = (float, complex, np.inexact)
@@ -41,7 +47,7 @@ def identity(value: object) -> Callable[[], Any]:
 
 def is_plain(value: object) -> bool:
     """Whether the value is immutable and holds no other object."""
-    return type(value) in _EXACT or isinstance(value, (int, str, bytes, np.generic, *_INEXACT))
+    return type(value) in _EXACT or issubclass(type(value), (int, str, bytes, np.generic, *_INEXACT))
 
 
 def has_identity(value: object) -> bool:
@@ -54,12 +60,44 @@ def attributes(value: object) -> dict[str, Any]:
     found = {}
     for kind in type(value).__mro__:
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, MemberDescriptorType) and hasattr(value, name):
-                found[name] = slot.__get__(value)
-    try:
-        return found | dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # it is empty
+                    found[name] = slot.__get__(value)
+    return found | dict(_own(value))
+
+
+def has_plain_lookup(value: object) -> bool:
+    """Whether finding an attribute that exists runs no `__getattribute__` written in Python."""
+    return not isinstance(type(value).__getattribute__, FunctionType)
+
+
+def stored_attribute(value: Any, name: str) -> Any:
+    """The attribute, ABSENT, or COMPUTED if it takes Python code to tell. No such code is run."""
+    found = inspect.getattr_static(value, name, ABSENT)
+    if type(value) is super or isinstance(value, threading.local):  # their own lookup is written in C
+        owner = value.__self_class__ if type(value) is super else type(value)  # type: ignore[attr-defined]
+        is_computed = isinstance(inspect.getattr_static(owner, name, None), property)
+        return COMPUTED if is_computed else getattr(value, name, ABSENT)
+    get = getattr(type(found), "__get__", None)
+    if found is ABSENT or get is None or (not isinstance(value, type) and _own(value).get(name) is found):
         return found
+    is_own_property = isinstance(found, property) and isinstance(value, type) and hasattr(type(value), name)
+    if isinstance(get, FunctionType) or (
+        isinstance(found, property) and (is_own_property or not isinstance(value, type))
+    ):
+        return COMPUTED
+    try:
+        return (type if isinstance(value, type) else object).__getattribute__(value, name)
+    except Exception:  # an empty slot, or a getter in C that fails as it will for the function
+        return ABSENT
+
+
+def _own(value: object) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found
 
 
 def constant_key(value: Any, depth: int = 8) -> Any:
@@ -90,6 +128,23 @@ def constant_key(value: Any, depth: int = 8) -> Any:
     return kind, tuple((name, constant_key(part, depth - 1)) for name, part in parts.items())
 
 
+def keyed_by_value(value: Any, depth: int = 10) -> Iterator[Any]:
+    """The objects in an argument whose every part is in its `constant_key`."""
+    if is_plain(value) or has_identity(value) or hasattr(type(value), "__array__") or not depth:
+        return
+    if not isinstance(value, MethodType):
+        yield value
+        items = (
+            value.items()
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, tuple | list | frozenset | set)
+            else ()
+        )
+        for part in (*attributes(value).values(), *items):
+            yield from keyed_by_value(part, depth - 1)
+
+
 def identities(key: Hashable) -> Iterator[Callable[[], Any]]:
     """The objects that a key names."""
     if isinstance(key, weakref.ref | Held):
@@ -97,15 +152,6 @@ def identities(key: Hashable) -> Iterator[Callable[[], Any]]:
     elif isinstance(key, tuple):
         for part in key:
             yield from identities(part)
-
-
-def kinds(key: Hashable) -> Iterator[type]:
-    """The classes of the values in a key, and of its enums."""
-    if isinstance(key, type | Enum):
-        yield key if isinstance(key, type) else type(key)
-    elif isinstance(key, tuple):
-        for part in key:
-            yield from kinds(part)
 
 
 def same(a: Any, b: Any) -> bool:
