@@ -30,6 +30,11 @@ class _Function(Source):
         self._parameters = list(_signature(function).parameters.values())
         by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         self.keywords = frozenset(p.name for p in self._parameters if p.kind in by_name)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        if takes_any and "out" in getattr(
+            getattr(inspect.unwrap(function), "__code__", None), "co_consts", ()
+        ):
+            self.keywords |= {"out"}  # it looks that up in its **kwargs
 
     def names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
         named = [p.name for p in self._parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

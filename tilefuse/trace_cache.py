@@ -6,12 +6,13 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilefuse.arguments import Argument, describe, read
 from tilefuse.fusion.errors import DefinitionError, InputError, user_location
 from tilefuse.fusion.index.expr import Var
-from tilefuse.guards.values import identities
+from tilefuse.guards.values import identities, is_weak
 from tilefuse.guards.watcher import Watcher
 from tilefuse.runtime.progress import logger
 from tilefuse.specialization import Specialization
@@ -82,14 +83,13 @@ class Traces(Generic[T]):
         if self._source.function is None:
             return self._make(self._source, call, inputs, known)
         watcher = Watcher(self._source.function, key, (call.args, call.kwargs))
-        with watcher.watching():
-            trace = self._make(self._source, call, inputs, known)
+        trace = self._make(self._source, replace(call, watching=watcher.watching), inputs, known)
         trace.is_stale = watcher.state.finish()
         return trace
 
     def _add(self, key: Key, trace: T) -> None:
         self._known.setdefault(key, []).insert(0, trace)
-        group = self._by_objects.setdefault(tuple(identities(key)), {})
+        group = self._by_objects.setdefault(tuple(filter(is_weak, identities(key))), {})
         group[trace], self._latest = key, key
         dropped = [(oldest, group.pop(oldest)) for oldest in list(group)[:-MAX_TRACES]]
         for objects in [objects for objects in self._by_objects if any(get() is None for get in objects)]:
@@ -134,7 +134,8 @@ class Traces(Generic[T]):
         before = dict(self._latest)
         return [
             f"the argument `{name}` changes, and it is part of the specialization. Pass a number that "
-            "varies as a float or a 0-d tensor, and take a size from a tensor's shape."
+            "varies as a float or a 0-d tensor, take a size from a tensor's shape, and make an object "
+            "or a function once, outside the loop."
             for name, now in key
             if name in before and _constants(before[name]) != _constants(now)
             if not _are_living_objects(before[name])

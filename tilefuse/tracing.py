@@ -7,6 +7,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,13 +65,14 @@ class Call:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     names: Sequence[str]  # of `args`
+    watching: Callable[[], AbstractContextManager[None]] = nullcontext  # for the run of the definition
 
     def with_inputs(self, change: Callable[[str, Any], Any]) -> Call:
         args = [
             replace_inputs(value, name, change) for name, value in zip(self.names, self.args, strict=True)
         ]
         kwargs = {name: replace_inputs(value, name, change) for name, value in self.kwargs.items()}
-        return Call(args, kwargs, self.names)
+        return Call(args, kwargs, self.names, self.watching)
 
 
 class MismatchError(InputError, DefinitionError):
@@ -143,7 +145,7 @@ class Trace:
         self.is_stale: Callable[[], str | None] = type(None)
         with building(self.fusion):
             try:
-                with error_hints(), showing(self._classes if source.function else None):
+                with error_hints(), showing(self._classes if source.function else None), call.watching():
                     returned = source(*call.args, **call.kwargs)
             except DefinitionError as error:
                 if source.is_known_valid:

@@ -48,7 +48,8 @@ def shown_class(value: object, asker: FrameType) -> type:
 def _is_users_test(frame: FrameType) -> bool:
     if (frame.f_code.co_name in _TESTS or frame.f_code.co_qualname == _DISPATCH) and frame.f_back is not None:
         return is_users(frame.f_back)
-    is_library = str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "numpy")
+    module = str(frame.f_globals.get("__name__"))
+    is_library = module.partition(".")[0] in ("torch", "numpy") and module != "torch.utils._pytree"
     return is_users(frame) and not is_library and frame.f_lasti in _test_offsets(frame.f_code)
 
 

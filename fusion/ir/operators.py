@@ -157,7 +157,7 @@ class Operators:
 
     def __getitem__(self, key: Any) -> TensorView:
         """A list picks rows, and a tuple has one entry for each axis. Ops do not tell the two apart."""
-        picked: TensorView = OPS["getitem"](self, (key,) if isinstance(key, list) else key)
+        picked: TensorView = OPS["getitem"](self, (list(key),) if isinstance(key, list | range) else key)
         return picked
 
     def __setitem__(self, key: object, value: object) -> None:
@@ -182,6 +182,7 @@ class Operators:
     __ifloordiv__, __imod__, __ipow__ = map(_augmented, ("floor_divide", "remainder", "pow"))
     __iand__, __ior__, __ixor__ = map(_augmented, ("bitwise_and", "bitwise_or", "bitwise_xor"))
     __ilshift__, __irshift__ = map(_augmented, ("bitwise_left_shift", "bitwise_right_shift"))
+    __imatmul__ = _augmented("matmul")
     __neg__, __abs__, __invert__ = map(_method, ("neg", "abs", "bitwise_not"))
     __lt__, __le__, __gt__, __ge__ = map(_method, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _equality("eq"), _equality("ne")

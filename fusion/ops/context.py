@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tilefuse.fusion.errors import DefinitionError, Location, user_location
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import ZERO
 from tilefuse.fusion.ir.instance_checks import shown_class
 from tilefuse.fusion.ir.nodes import Flip, Pad, Pointwise, View
 from tilefuse.fusion.ir.operators import DEFINING, OPS
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.ir.traverse import resolve
 
 if TYPE_CHECKING:
     from tilefuse.fusion.ir.graph import Fusion
@@ -62,7 +65,7 @@ Tape: TypeAlias = dict[TensorView, list[Origin]]  # innermost call first
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
-_overwritten: ContextVar[dict[TensorView, str]] = ContextVar("overwritten")
+_overwritten: ContextVar[dict[TensorView, list[tuple[TensorView, str]]]] = ContextVar("overwritten")
 _running: ContextVar[OpCall | None] = ContextVar("running", default=None)
 
 
@@ -78,8 +81,8 @@ def building(fusion: Fusion, recording: Recording | None = None) -> Iterator[Non
         _overwritten.reset(tokens[2])
 
 
-def overwritten() -> dict[TensorView, str]:
-    """The tensors whose memory PyTorch would have changed in place by now, each with the statement."""
+def overwritten() -> dict[TensorView, list[tuple[TensorView, str]]]:
+    """The memory that PyTorch would have changed in place by now, with each view and statement that did."""
     return _overwritten.get({})
 
 
@@ -100,9 +103,25 @@ def storage_of(tv: TensorView) -> TensorView:
         tv = tv.operands[0]
 
 
+def _are_disjoint(*views: TensorView) -> bool:
+    """Whether two views of one tensor are strided, and lie apart along one of its axes."""
+    storage, spans = storage_of(views[0]), []
+    for view in views:
+        found = resolve(view, stop=lambda tv: tv is storage)
+        axes = [axis.var for axis in view.axes]
+        if found.base is not storage or any(algebra.linear(i, axes) is None for i in found.index):
+            return False
+        corners = [ZERO] * len(axes), [extent - 1 for extent in view.extents]
+        spans.append([resolve(view, corner, lambda tv: tv is storage).index for corner in corners])
+    (a_first, a_last), (b_first, b_last) = spans
+    pairs = (*zip(a_last, b_first, strict=True), *zip(b_last, a_first, strict=True))
+    return any(storage.fusion.sizes.decide(algebra.less(last, first)) for last, first in pairs)
+
+
 def require_current(tv: TensorView, what: str) -> None:
     """Refuses a tensor whose value an augmented assignment would have changed."""
-    if (changed := overwritten()) and (statement := changed.get(storage_of(tv))):
+    changes = overwritten().get(storage_of(tv), ()) if overwritten() else ()
+    if statement := next((statement for view, statement in changes if not _are_disjoint(tv, view)), None):
         raise DefinitionError(
             f"{what} shares memory with a tensor that {statement} changes in place, which a fusion cannot "
             "do. Write that as `y = y + ...`, or build the changed tensor with ops.where or ops.cat."

@@ -9,7 +9,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tilefuse.fusion.errors import DefinitionError, user_location
+from tilefuse.fusion.ir.instance_checks import stands_for
 from tilefuse.fusion.ir.operators import AUGMENTED, OPS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.context import overwritten, storage_of
@@ -23,6 +26,7 @@ SIGNS = {
     "floor_divide": "//=",
     "remainder": "%=",
     "pow": "**=",
+    "matmul": "@=",
     "bitwise_and": "&=",
     "bitwise_or": "|=",
     "bitwise_xor": "^=",
@@ -35,8 +39,8 @@ def _update(name: str, target: TensorView, other: Any) -> TensorView:
     """Returns `target += other`, or the like for another op, with the dtype and the shape of `target`."""
     sign = SIGNS[name]
     result: TensorView = OPS[name](target, other)
-    if is_weak(target):  # a Python number is immutable
-        return result
+    if is_weak(target) or (name == "matmul" and stands_for(target) is not np.ndarray):
+        return result  # a Python number is immutable, and only NumPy multiplies matrices in place
     storage, plain = storage_of(target), f"`y = y {sign[:-1]} ...`"
     if storage.definition is None:
         raise DefinitionError(
@@ -55,7 +59,7 @@ def _update(name: str, target: TensorView, other: Any) -> TensorView:
     if result.dtype is not target.dtype or storage_of(result) is storage:
         result = OPS["cast"](result, target.dtype)
     if storage_of(result) is not storage:  # or else nothing has changed
-        overwritten()[storage] = f"{sign} at {user_location()}"
+        overwritten().setdefault(storage, []).append((target, f"{sign} at {user_location()}"))
     return result
 
 

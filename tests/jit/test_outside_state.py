@@ -1,6 +1,7 @@
 """A jitted function gives what the plain function would give now."""
 
 import argparse
+import collections
 import contextvars
 import copy
 import dataclasses
@@ -8,10 +9,12 @@ import functools
 import gc
 import io
 import itertools
+import operator
 import os
 import pickle
 import random
 import sys
+import threading
 import types
 import warnings
 import weakref
@@ -128,6 +131,17 @@ STATES = {
         lambda s: s(),
         lambda s: s.keywords.update(scale=4),
     ),
+    "event": (threading.Event, lambda s: 4 if s.is_set() else 2, lambda s: s.set()),
+    "user dict": (lambda: collections.UserDict(scale=2), lambda s: s["scale"], set_entry("scale")),
+    "bytes": (lambda: bytearray([2]), lambda s: s[0], set_entry(0)),
+    "attrgetter": (Settings, lambda s: operator.attrgetter("scale")(s), set_scale),
+    "either": (Settings, lambda s: (None or s).scale, set_scale),
+    "weak": (lambda: (s := Settings(), weakref.ref(s)), lambda s: s[1]().scale, lambda s: set_scale(s[0])),
+    "cached": (
+        lambda: (get := functools.cache(lambda: Settings()), get()),
+        lambda s: s[0]().scale,
+        lambda s: set_scale(s[1]),
+    ),
     "context variable": (lambda: contextvars.ContextVar("scale"), lambda s: s.get(2), lambda s: s.set(4)),
 }
 
@@ -213,6 +227,41 @@ def test_state_that_changes_by_being_read():
     counted, drawn = jit(lambda x: x * next(counter)), jit(lambda x: x * generator.randrange(1000))
     assert [value(counted) for _ in range(3)] == [1, 2, 3]
     assert [value(drawn) for _ in range(3)] == [twin.randrange(1000) for _ in range(3)]
+
+
+def test_state_that_the_function_changes_may_come_back():
+    settings = Settings(scale=0)
+
+    @jit
+    def toggling(x):
+        settings.scale = 1 - settings.scale
+        return x * settings.scale
+
+    assert [value(toggling) for _ in range(5)] == [1, 0, 1, 0, 1]
+
+
+def test_what_only_an_untaken_branch_reads_may_change():
+    settings, traces = Settings(), []
+    scaled = jit(lambda x: traces.append(None) or (x * 2 if settings.scale else x * settings.step))
+    for settings.step in range(3):
+        assert value(scaled) == 2
+    assert len(traces) == 1
+
+
+def test_a_debugger_still_sees_the_function():
+    lines, before = [], sys.gettrace()
+
+    def debugger(frame, event, arg):
+        if frame.f_code is helper.__code__:
+            lines.append(event)
+            return debugger
+
+    sys.settrace(debugger)
+    try:
+        assert value(jit(helper)) == 2 and sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert lines == ["call", "line", "return"]
 
 
 class Layer:
@@ -348,3 +397,18 @@ def test_state_inside_torch_compile(monkeypatch):
     model = torch.compile(lambda x: counted(x) + 1, backend="aot_eager")
     first = model(torch.ones(2))[0]
     assert model(torch.ones(2))[0] == first + 1
+
+
+def test_a_scheduler_and_an_optimizer_beside_the_function():
+    model, traces = Halving(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=8)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    scaled = jit(lambda x: traces.append(None) or x * scheduler.get_last_lr()[0])
+    seen = []
+    for _ in range(4):
+        x = torch.ones(2, requires_grad=True)
+        scaled(x).sum().backward()
+        seen.append(x.grad[0].item())
+        optimizer.step()
+        scheduler.step()
+    assert seen == [8, 8, 4, 4] and len(traces) == 2

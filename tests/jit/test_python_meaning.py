@@ -211,3 +211,35 @@ def test_saved_packed_weights_are_right_or_refused(library):
     else:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x, p: (dtype := x.dtype) is np.dtype("float32") or dtype is np.float32,
+        lambda x, p: x.dtype in {np.float32, np.float16},
+        lambda x, p: x.dtype.name == "float32",
+        lambda x, p: type(p) in (int, float),
+        lambda x, p: {0.5: True}.get(p),
+        lambda x, p: hasattr(p, "shape"),
+    ],
+)
+def test_questions_that_a_trace_would_answer_wrongly_are_refused(test):
+    with pytest.raises(DefinitionError, match=r"test_python_meaning.py:\d+"):
+        tilefuse.jit(lambda x, p: x * (2 if test(x, p) else 3), device="sim")(np.ones(2, np.float32), 0.5)
+
+
+def test_whether_two_arguments_are_one_is_asked_on_every_call():
+    function, x = tilefuse.jit(lambda q, k: q * (2 if q is k else 3), device="sim"), np.ones(2, np.float32)
+    assert function(x, x.copy())[0] == 3
+    with pytest.raises(DefinitionError, match="one tensor was passed twice"):
+        function(x, x)
+
+
+def test_one_half_may_change_while_the_other_is_read():
+    def function(x):
+        a, b = ops.chunk(x + 1, 2)
+        a *= 2
+        return (a + b)[range(1)]
+
+    assert tilefuse.jit(function, device="sim")(np.arange(4, dtype=np.float32)).tolist() == [5]

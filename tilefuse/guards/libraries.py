@@ -34,7 +34,9 @@ _UNPREDICTABLE = re.compile(
     r"|numpy.*\.(load\w*|fromfile)|torch.*\.(load|rand\w*|normal|bernoulli|multinomial)"
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_TORCH_MODES = re.compile(r"is_\w+_enabled|get_default_(dtype|device)|_?get_float32_matmul_precision")
+_TORCH_MODES = re.compile(
+    r"_?is_\w+_enabled|get_default_(dtype|device)|_get_\w*(tf32|_enabled|benchmark|matmul_precision)"
+)
 # Methods of containers that tell their caller nothing.
 WRITERS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear", "discard"})
 ARRAY_METADATA = frozenset({"shape", "ndim", "dtype", "device", "requires_grad"})
@@ -124,6 +126,13 @@ def seeds_from_the_system(frame: FrameType) -> bool:
     return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None
 
 
+def torch_generator_state() -> bytes | None:
+    if (torch := sys.modules.get("torch")) is None:
+        return None
+    with torch._C._DisableTorchDispatch():
+        return contents(torch.default_generator.get_state())
+
+
 def reflects(function: object) -> bool:
     """Whether it reads attributes that the calling code does not name."""
     is_builtin = any(function is each for each in (getattr, hasattr, vars, dir))
@@ -171,6 +180,11 @@ def hidden_state(value: object) -> Callable[[Any], Any] | None:
     is_mode = (
         inspect.isbuiltin(value) and _TORCH_MODES.fullmatch(value.__name__) and "torch" in _full_name(value)
     )
+    if is_mode and inspect.isbuiltin(value):
+        try:
+            value()
+        except TypeError:  # it takes arguments
+            return None
     return operator.call if is_mode or isinstance(value, weakref.ref) else None
 
 

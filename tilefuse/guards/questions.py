@@ -6,6 +6,7 @@ the operands of one such test, and returns the error's message if the trace woul
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from tilefuse.fusion.ops.symbolic import Size
 from tilefuse.guards.libraries import is_torch
 from tilefuse.guards.state import UNKNOWN
 
+_FOREIGN_NAME = re.compile(r"float|int\b|int\d|complex\d|bool|half|double|torch")
+SAME_ARGUMENT = "`is` cannot tell that one tensor was passed twice. Pass it once, or pass a flag."
 _TRACED = (TensorView, Size)
 
 
@@ -31,7 +34,7 @@ class Display:
 
 
 class _DtypeText:
-    """The result of `str(x.dtype)`."""
+    """The result of `str(x.dtype)` or of `x.dtype.name`."""
 
 
 def text_of(value: object) -> Any:
@@ -55,7 +58,7 @@ def equality(*operands: Any) -> str | None:
             and not issubclass(other, _TRACED)
         ):
             return f"type() of a traced value is {own.__name__}, and never {other.__name__}. Use isinstance."
-        if type(own) is _DtypeText and type(other) is str and "DataType" not in other:
+        if type(own) is _DtypeText and type(other) is str and _FOREIGN_NAME.search(other):
             return (
                 f"a traced tensor's dtype is a DataType, whose name is never {other!r}. Compare with a dtype."
             )
@@ -70,6 +73,11 @@ def identity(*operands: Any) -> str | None:
                 f"{other}. Compare with ==, or use tilefuse.{from_library(other)!r}."
             )
     return equality(*operands)
+
+
+def are_inputs(a: Any, b: Any) -> bool:
+    """Whether these are two arguments, of which only each call can tell whether they are one object."""
+    return a is not b and all(type(tv) is TensorView and tv.definition is None for tv in (a, b))
 
 
 def lookup(container: Any, key: Any) -> str | None:
@@ -97,6 +105,9 @@ def call(function: Any, arguments: Sequence[Any]) -> str | None:
     if function is isinstance and type(value) is DataType and isinstance(question, type):
         is_foreign = question is np.dtype or (question.__module__, question.__name__) == ("torch", "dtype")
         return "a traced tensor's dtype is a DataType. Compare it with ==." if is_foreign else None
+    is_shape = type(value) is tuple and any(type(size) is Size for size in value)
+    if function is isinstance and is_shape and getattr(question, "__module__", None) == "torch":
+        return "a traced tensor's shape is a plain tuple. Test for `tuple`."
     is_probe = function is hasattr or (function is getattr and len(arguments) == 3)
     kind = stands_for(value) if is_probe and type(value) is TensorView and type(question) is str else None
     if kind is None or hasattr(kind, question) == (question in vars(value) or hasattr(TensorView, question)):

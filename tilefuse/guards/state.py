@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -231,16 +232,25 @@ class State:
         is_fixed = libraries.is_ours(value) and isinstance(value, ModuleType | type)
         if is_fixed or values.is_plain(value) or (skips_code and isinstance(found, _CODE)):
             return Node(found) if is_fixed or not isinstance(found, _CODE) else self.held(found, label)
-        if found is not ABSENT and name.isidentifier() and values.has_plain_lookup(value):
-            expression = f"{owner.variable}.{name}"
-        else:
-            expression = f"stored_attribute({owner.variable}, {name!r})"
-        node = self._child(owner, ("attribute", name), expression, label, found)
+        node = self._child(owner, ("attribute", name), self._lookup(owner, name, found), label, found)
         if type(found) is MethodType and libraries.is_library(found.__func__) and found.__self__ is value:
             self.held(found.__func__, label)
         if type(found) is MethodType:
             self.escape(node)
         return node
+
+    def _lookup(self, owner: Node, name: str, found: object) -> str:
+        """The quickest expression for `stored_attribute`."""
+        value, variable = owner.value, owner.variable
+        is_plain = values.has_plain_lookup(value)
+        if found is not ABSENT and is_plain and name.isidentifier():
+            return f"{variable}.{name}"
+        if isinstance(value, type | threading.local) or not type(value).__dictoffset__:
+            return f"stored_attribute({variable}, {name!r})"
+        get = self._guards.constant(object.__getattribute__)
+        if found is not ABSENT:
+            return f"{get}({variable}, {name!r})"
+        return f"{get}({variable}, '__dict__').get({name!r}, getattr(type({variable}), {name!r}, ABSENT))"
 
     def item(self, owner: Node, key: Any, label: str | None = None) -> Node:
         """An entry of a built-in container, or an element of an array. It may be ABSENT or UNKNOWN."""

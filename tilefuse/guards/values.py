@@ -45,6 +45,11 @@ def identity(value: object) -> Callable[[], Any]:
     return weakref.ref(value) if kind.__weakrefoffset__ and kind.__eq__ is object.__eq__ else Held(value)
 
 
+def is_weak(key: Callable[[], Any]) -> bool:
+    """Whether an `identity` lets its object die."""
+    return not isinstance(key, Held) or isinstance(key._get, weakref.ref)
+
+
 def is_plain(value: object) -> bool:
     """Whether the value is immutable and holds no other object."""
     return type(value) in _EXACT or issubclass(type(value), (int, str, bytes, np.generic, *_INEXACT))

@@ -17,6 +17,7 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tilefuse.arguments import is_tensor, map_leaves
 from tilefuse.fusion.errors import DefinitionError, Location
 from tilefuse.guards import libraries, questions, values
 from tilefuse.guards.guards import ABSENT
@@ -64,6 +65,9 @@ class Watcher:
         self.seen: set[CodeType] = set()  # the code of functions that the trace may have defined
         self.counted: set[tuple[str, str]] = set()  # closures' variables that the trace counts up, by file
         self._outer: Any = None
+        tensors: list[int] = []
+        map_leaves(given, "", lambda _, value: tensors.append(id(value)) if is_tensor(value) else None)
+        self.repeats_a_tensor = len(set(tensors)) < len(tensors)
         state.escape(state.held(function, getattr(function, "__name__", "self")))
         for name, key in arguments:
             for get in values.identities(key):
@@ -76,6 +80,7 @@ class Watcher:
         """A debugger or a coverage tool keeps getting its events meanwhile."""
         self._outer, trace = sys.gettrace(), self._on_call
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame asked
+        drawn = libraries.torch_generator_state()
         with libraries.noting_tensor_reads(self.state.read_tensor):
             sys.settrace(trace)
             try:
@@ -87,6 +92,8 @@ class Watcher:
                 else:
                     was_lost = True
                 self.frames.clear()
+        if drawn != libraries.torch_generator_state():
+            self.state.volatile = "PyTorch's generator of random numbers"
         if was_lost:
             self.state.volatile = "whatever ran under the debugger"
 
@@ -307,7 +314,9 @@ class _Frame:
         if only_counts:
             state.changes_blindly(owner, ("attribute", name))
             return _NOTHING
-        if libraries.is_c_method(value, name):
+        if name == "name" and questions.text_of(value) is not UNKNOWN:
+            return Node(questions.text_of(value))
+        if type(value) is questions.Display or libraries.is_c_method(value, name):
             return _Method(owner=owner, name=name)
         node = state.attribute(owner, name, skips_code=self._is_library)
         self._awaits_result = node.value is UNKNOWN or node.value is ABSENT
@@ -335,7 +344,7 @@ class _Frame:
 
     # Operations
 
-    def _ask(self, question: Callable[..., str | None], *operands: Any) -> None:
+    def _ask(self, question: Callable[..., Any], *operands: Any) -> None:
         if not self._is_library and (refusal := question(*operands)):
             raise DefinitionError(refusal, Location(self._frame.f_code.co_filename, self._frame.f_lineno))
 
@@ -349,6 +358,9 @@ class _Frame:
             self._ask(questions.identity if name == "IS_OP" else questions.equality, left.value, right.value)
         if name != "IS_OP":
             self._escape([left, right])
+        elif questions.are_inputs(left.value, right.value):
+            self._state.volatile = f"{left.label} is {right.label}"
+            self._ask(lambda: self._watcher.repeats_a_tensor and questions.SAME_ARGUMENT)
         elif isinstance(left.value, CONTAINERS) and isinstance(right.value, CONTAINERS):
             self._state.compare(left, right)
         return _NOTHING
