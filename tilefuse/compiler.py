@@ -25,7 +25,7 @@ from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.options import Options, Target
 from tilefuse.plan_cache import Launches
 from tilefuse.runtime import cache as cubins
-from tilefuse.runtime import progress
+from tilefuse.runtime import progress, workers
 from tilefuse.runtime.job import Code, Stage
 from tilefuse.runtime.progress import logger
 from tilefuse.scheduler.matmul.params import MatmulParams
@@ -36,6 +36,8 @@ from tilefuse.scheduler.sizes import SizeClass
 from tilefuse.trace_cache import remember
 from tilefuse.tuning import store as winners
 from tilefuse.tuning.tuner import Tuner
+
+_KERNELS_FOR_A_WORKER = 2  # to fork takes about as long as to lower one
 
 
 class InternalError(Error):
@@ -176,6 +178,8 @@ class Compiler:
         return self._planner.plan(sizes, chooser)
 
     def _launches(self, plan: Plan, tuner: Tuner | None) -> Launches:
+        if self._is_region:
+            self._lower_in_parallel([step.kernel for step in plan.steps])
         stages: list[Stage] = []
         for step in plan.steps:
             progress.update(f"lowering kernel {len(stages) + 1} of {len(plan.steps)} of {self._fusion.name}")
@@ -199,6 +203,21 @@ class Compiler:
             self._cached_code(step.kernel), [*map(number, (*step.inputs, *step.outputs))], step.sizes
         )
 
+    def _lower_in_parallel(self, kernels: list[KernelPlan]) -> None:
+        """A deep model without attention is one region, with dozens of kernels."""
+        if (most := workers.limit(self._target.card is not None)) > 1:
+            by_key = {plan_cache.kernel_key(kernel.key, self._target): kernel for kernel in kernels}
+            missing = [kernel for key, kernel in by_key.items() if not plan_cache.has_kernel(key)]
+            if (count := min(most, len(missing) // _KERNELS_FOR_A_WORKER)) > 1:
+                progress.update(
+                    f"lowering {len(missing)} kernels of {self._fusion.name} in {count} processes"
+                )
+                lowerings = self._lowerings + len(missing)
+                workers.prefetch(
+                    missing, self._code, lambda k: self._start_nvrtc(self._cached_code(k)), count
+                )
+                self._lowerings = lowerings
+
     def _code(self, kernel: KernelPlan) -> Code:
         if self._options.schedule is not None:
             return self._cached_lowered(kernel)
@@ -214,6 +233,6 @@ class Compiler:
         return Code(lowered.kernel, self._target.build_arch, print_cuda(lowered.kernel), operands, variables)
 
     def _start_nvrtc(self, code: Code) -> None:
-        if self._target.card is not None:  # the simulator needs no cubin
+        if self._target.card is not None and not workers.is_worker:  # the simulator needs no cubin
             with cubins.batch() as batch:
                 batch.start(code.source, code.build_arch)

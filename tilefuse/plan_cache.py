@@ -64,6 +64,10 @@ def kernel_key(plan_key: str, target: Target) -> str:
     return key("kernel", plan_key, target.build_arch, needs_body(target))
 
 
+def has_kernel(name: str) -> bool:
+    return name in _in_memory or store.PLANS.path(name).exists()
+
+
 def load_kernel(name: str, target: Target) -> Code | None:
     if debug.dumped_stages():
         return None

@@ -8,7 +8,7 @@ import sys
 import pytest
 from backend_harness import compiled, torch
 
-from tilefuse import InputError
+from tilefuse import InputError, plan_cache
 from tilefuse.runtime import store
 
 cached_models = importlib.import_module("cached_models")
@@ -131,3 +131,21 @@ def test_a_damaged_entry_is_replaced_and_none_of_its_text_is_run(caplog):
         assert not is_loaded(caplog, function, x)
     store.PLANS.path(key).write_bytes(b"PK")
     assert [is_loaded(caplog, function, x) for _ in range(2)] == [False, True]
+
+
+def test_workers_make_the_kernels_that_one_process_makes(folder, caplog):
+    def function(x):
+        return (x.amax(0) * 3).cumsum(0).exp(), x.sum(1), x.t().contiguous(), x[1:].prod()
+
+    x, sources = torch.rand(3, 5), []
+    for count in ("0", "2"):
+        importlib.import_module("tilefuse.backend.region")._dispatcher.cache_clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TILEFUSE_WORKERS", count)
+            patch.setattr(plan_cache, "COMPILER_VERSION", count)
+            caplog.clear()
+            fast, report = compiled(function, "sim")
+            torch.testing.assert_close(fast(x), function(x))
+        sources.append([kernel.cuda_code for each in report.graphs[0].programs for kernel in each.kernels])
+    assert "2 distinct regions in 2 processes" in caplog.text and "region: planning" not in caplog.text
+    assert sources[0] == sources[1]

@@ -65,17 +65,22 @@ def compile_graph(
     recorder = Recorder() if wants_graphs and chosen.device != "sim" else None
     _warn_if_on_host(example_inputs, chosen)
     name = _name()
-    start = partial(_start, options=chosen, report=report or Report(), recorder=recorder)
+    reports: list[GraphReport] = []
+    start = partial(_start, reports=reports, recorder=recorder)
     with without_collections(), progress.showing(name), ExitStack() as compiling:
         compiling.enter_context(cubins.batch())
         entry = Entry(name, module, example_inputs, chosen, recorder is not None)
-        if (compiled := entry.load(start)) is None:
+        if is_new := (compiled := entry.load(start)) is None:
             try:
                 compiled, traced = _trace(module, example_inputs, chosen, recorder, start)
             except TensorifyScalarRestartAnalysis:
                 entry.save_restart()
                 raise
             entry.save(traced)
+        if report is not None:
+            report.graphs += reports
+        if not chosen.tune:  # a tuner needs real tensors, and the card to itself
+            compile_ahead([region for each in reports for region in each.regions], are_new=is_new)
         with suppress(Error):  # the first call raises it again, with a reproducer
             compiling.close()
     return compiled
@@ -130,10 +135,8 @@ def _trace(
         return compiler(module, inputs), traced
 
 
-def _start(graph: Lowered, *, options: Options, report: Report, recorder: Recorder | None) -> Boxed:
-    report.graphs.append(graph.report)
-    if not options.tune:  # a tuner needs real tensors, and the card to itself
-        compile_ahead(graph.report.regions)
+def _start(graph: Lowered, *, reports: list[GraphReport], recorder: Recorder | None) -> Boxed:
+    reports.append(graph.report)
     run = graph.module.forward
     if recorder is not None and graph.capture is not None:
         run = recorder.wrap(graph.module, graph.capture, graph.report.kind)

@@ -21,9 +21,11 @@ from tilefuse.dispatch import Dispatcher, _Bound
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import Error, InputError
-from tilefuse.options import Options
+from tilefuse.options import Options, target_to_compile
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
+from tilefuse.runtime import progress, workers
+from tilefuse.runtime.progress import logger
 from tilefuse.runtime.views import View, dense_strides
 from tilefuse.specialization import Specialization
 from tilefuse.tracing import Source
@@ -201,7 +203,16 @@ class Region:
             self._dispatcher.compile(args, {}, None)
 
 
-def compile_ahead(regions: Sequence[Region]) -> None:
+def compile_ahead(regions: Sequence[Region], *, are_new: bool) -> None:
     """Plans and lowers one of each set of equal regions. Within a batch, NVRTC works on meanwhile."""
-    for region in {region._dispatcher: region for region in regions}.values():
-        region._compile_ahead()
+    distinct = [*{region._dispatcher: region for region in regions}.values()]
+    distinct.sort(key=lambda region: -len(region.definition.steps))
+    # This also asks the driver about each card, which a worker could not.
+    cards = [target_to_compile(region._dispatcher.options, None).card for region in distinct]
+    count = min(len(distinct), workers.limit(any(cards))) if are_new else 0
+    if count > 1:
+        logger.info(
+            "planning %d distinct regions in %d processes, because their graph is new", len(cards), count
+        )
+        progress.update(f"planning {len(distinct)} regions in {count} processes")
+    workers.prefetch(distinct, Region._compile_ahead, Region._compile_ahead, count)
