@@ -111,7 +111,7 @@ class Planner:
         if (key := (found.digest, segment.kind)) not in self._shared:
             variables = found.variables
             if not self._options.keeps_names:
-                fusion, variables = number_names(fusion, variables)
+                fusion, variables = number_names(fusion, found)
             self._shared[key] = _Graph(fusion, segment.kind, self._options), variables
         graph, variables = self._shared[key]
         return _Use(segment, graph, dict(zip(variables, found.variables, strict=True)))

@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
 
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.index.expr import ONE, Expr, Var
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import View
 
 # Up to this size a class spans an octave. Above it there are two to the octave, since a poor fit of the
 # tiles then costs more time than a compile.
 ONE_CLASS_PER_OCTAVE = 1024
 STRIDE_CLASS_BITS = 4  # a stride decides only the width of an index, so its classes are wide
+# To read a tensor that is this much smaller than the largest in vectors is not worth twice the classes.
+SMALL_TENSOR_RATIO = 16
+
+
+@dataclass(frozen=True)
+class Row:
+    """The innermost run of a tensor whose size is dynamic."""
+
+    variables: frozenset[Var]  # that decide whether it is made of whole vectors
+    tensor_bits: Expr
+
+
+def dynamic_rows(fusion: Fusion, unit: int) -> set[Row]:
+    """The rows of all that the fusion reads or computes, each with as many axes as whole vectors take."""
+    rows = set()
+    for tv in fusion.tensors:
+        memory = tv.memory
+        extents = [tv.extents[d] for d in memory.order if memory.strides[d] != 0] if memory else tv.extents
+        if (memory or not isinstance(tv.definition, View)) and any(extent.vars for extent in extents):
+            run: Expr = ONE
+            for extent in reversed(extents):
+                run = run * extent if run.divisor % unit else run
+            rows.add(Row(run.vars, algebra.multiply(tv.dtype.bits, *extents)))
+    return rows
 
 
 class SizeClass(dict[Var, int]):
@@ -32,24 +59,29 @@ class SizeClass(dict[Var, int]):
         self._divisors, self._leaders = divisors or {}, leaders or {}
 
     @staticmethod
-    def around(
-        values: Mapping[Var, int], extents: Container[Var], derived: Mapping[Var, Expr], unit: int
-    ) -> SizeClass:
-        """The class of these values. `extents` are the sizes, and all others are strides.
+    def around(values: Mapping[Var, int], fusion: Fusion, rows: Collection[Row], unit: int) -> SizeClass:
+        """The class of these values of a fusion's sizes and strides. `rows` are from `dynamic_rows`.
 
-        Members agree on which values are multiples of `unit`, and on which sizes are equal. A `derived` size
-        has only the divisor that follows from its definition, so that it adds no classes of its own.
+        Members agree on which sizes are equal, and on which values are multiples of `unit`, where that aligns
+        the rows of a large tensor. A derived size has only the divisor that follows from its definition, so
+        that it adds no classes of its own.
         """
-        divisors = {var: unit if n % unit == 0 else 1 for var, n in values.items()}
-        for var, definition in derived.items():
+        known, extents = fusion.sizes, fusion.sizes.hints
+        largest = {var: (_size_bound if var in extents else _stride_bound)(n) for var, n in values.items()}
+        bits = [algebra.evaluate(row.tensor_bits, largest) for row in rows]
+        large = (row for row, n in zip(rows, bits, strict=True) if n * SMALL_TENSOR_RATIO >= max(bits))
+        aligning = {var for row in large for var in row.variables}
+        for var, definition in reversed(known.derived.items()):
+            if not aligning.isdisjoint(known.resolve(var).vars):
+                aligning |= known.resolve(definition).vars
+        counted = {var for var in values if var not in extents or aligning & known.resolve(var).vars}
+        divisors = {var: unit if var in counted and n % unit == 0 else 1 for var, n in values.items()}
+        for var, definition in known.derived.items():
             refined = {other: other.refined(divisor=divisors[other]) for other in definition.vars}
             divisors[var] = math.gcd(unit, algebra.substitute(definition, refined).divisor)
         firsts: dict[int, Var] = {}
-        return SizeClass(
-            {var: (_size_bound if var in extents else _stride_bound)(n) for var, n in values.items()},
-            divisors,
-            {var: firsts.setdefault(n, var) for var, n in values.items() if var in extents},
-        )
+        leaders = {var: firsts.setdefault(n, var) for var, n in values.items() if var in extents}
+        return SizeClass(largest, divisors, leaders)
 
     def divisor(self, var: Var) -> int:
         """A number that divides the variable in every member."""

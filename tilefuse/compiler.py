@@ -32,7 +32,7 @@ from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import Chooser, Input, KernelPlan, Output, Plan, Slot, Step, Tunable
 from tilefuse.scheduler.planner import Planner
 from tilefuse.scheduler.schedulers import CACHE_ENTRIES
-from tilefuse.scheduler.sizes import SizeClass
+from tilefuse.scheduler.sizes import Row, SizeClass, dynamic_rows
 from tilefuse.trace_cache import remember
 from tilefuse.tuning import store as winners
 from tilefuse.tuning.tuner import Tuner
@@ -117,8 +117,12 @@ class Compiler:
         known, variables = self._fusion.sizes, self._fingerprint.variables
         if not self._is_region or self._options.tune or not known.hints:
             return SizeClass({var: sizes[var] for var in variables})
-        dynamic = SizeClass.around(sizes, known.hints, known.derived, self._alignment_unit)
+        dynamic = SizeClass.around(sizes, self._fusion, self._rows, self._alignment_unit)
         return dynamic.renamed({var: var for var in variables})
+
+    @cached_property
+    def _rows(self) -> set[Row]:
+        return dynamic_rows(self._fusion, self._alignment_unit)
 
     @cached_property
     def _alignment_unit(self) -> int:

@@ -25,6 +25,7 @@ class Fingerprint:
     digest: str  # of the structure
     names: str  # a digest of what tensors and sizes are called, which reaches only the text of the CUDA
     variables: tuple[Var, ...]  # the sizes and strides, in the order of their numbers
+    refined: tuple[Var, ...]  # the forms of those that the fusion uses, of which more is known
 
 
 def fingerprint(fusion: Fusion, facts: Iterable[Expr] = ()) -> Fingerprint:
@@ -33,7 +34,7 @@ def fingerprint(fusion: Fusion, facts: Iterable[Expr] = ()) -> Fingerprint:
     lines = [repr((fusion.gpu, fusion.index_bits)), *map(writer.tensor, tensors)]
     lines.append(writer.text((tuple(fusion.inputs), tuple(fusion.outputs), tuple(facts))))
     names = [fusion.name, *(tv.name for tv in tensors), *(var.name for var in writer.variables)]
-    return Fingerprint(digest(*lines), digest(*names), tuple(writer.variables))
+    return Fingerprint(digest(*lines), digest(*names), tuple(writer.variables), tuple(writer.refined))
 
 
 def digest(*parts: object) -> str:
@@ -48,6 +49,7 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 class _Writer:
     def __init__(self) -> None:
         self.variables: dict[Var, int] = {}
+        self.refined: dict[Var, None] = {}
         self._places: dict[TensorView, int] = {}
         self._texts: dict[Expr, str] = {}
 
@@ -85,6 +87,8 @@ class _Writer:
 
     def _spell(self, e: Expr, axes: dict[Expr, str] | None) -> str:
         if isinstance(e, Var):
+            if e.origin is not e:
+                self.refined[e] = None
             return f"s{self.variables.setdefault(e.origin, len(self.variables))}:{e.lo}:{e.hi}:{e.divisor}"
         if isinstance(e, Sum):
             terms = ["*".join([str(c), *[self._expr(atom, axes) for atom in atoms]]) for atoms, c in e.terms]

@@ -149,3 +149,17 @@ def test_workers_make_the_kernels_that_one_process_makes(folder, caplog):
         sources.append([kernel.cuda_code for each in report.graphs[0].programs for kernel in each.kernels])
     assert "2 distinct regions in 2 processes" in caplog.text and "region: planning" not in caplog.text
     assert sources[0] == sources[1]
+
+
+@pytest.mark.gpu
+def test_a_loaded_graph_is_replayed_as_a_cuda_graph(caplog):
+    layer, results = torch.nn.Linear(64, 64, device="cuda"), []
+    for _ in range(2):
+        caplog.clear()
+        fast = compiled(lambda x: layer(x).cumsum(0).relu(), "cuda", cuda_graphs=True)[0]
+        for n in range(4):
+            layer.zero_grad()
+            fast(torch.full([8, 64], n / 4, device="cuda")).sum().backward()
+        results.append(layer.weight.grad.clone())
+    assert "loaded its traced graph" in caplog.text
+    assert torch.equal(*results) and results[0].any()
