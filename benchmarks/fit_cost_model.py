@@ -18,13 +18,15 @@ import numpy as np
 
 import tilefuse
 from tilefuse import DataType, MatmulParams, TensorSpec, ops
+from tilefuse.fusion.target.costs import FittedMmaCosts
 from tilefuse.fusion.target.gpu import typical_gpu
 from tilefuse.runtime import driver
 from tilefuse.scheduler.matmul.candidates import candidates
-from tilefuse.scheduler.matmul.config import Config, Problem
-from tilefuse.scheduler.matmul.cost import Constants, Extents, Model
+from tilefuse.scheduler.matmul.config import Config
+from tilefuse.scheduler.matmul.cost import Extents, Model
 from tilefuse.scheduler.matmul.naming import kernel_name, parse_kernel_name
 from tilefuse.scheduler.matmul.operands import OperandLayout
+from tilefuse.scheduler.matmul.problem import Epilogue, Load, Mainloop, Operands, Problem
 from tilefuse.scheduler.matmul.roles import OutputLayout
 
 # Candidates timed for each shape: the model's favorites of each kind, and some of the next ones.
@@ -49,17 +51,11 @@ def random_shape(rng, skinny=False):
 
 
 def problem(gelu, bandwidth=3.35e12, l2_bytes=50 << 20):
-    types = (DataType.BFloat16, DataType.BFloat16)
-    output = OutputLayout(DataType.BFloat16, 1, 8, True)
-    return Problem(
-        dataclasses.replace(typical_gpu("sm_90a"), memory_bytes_per_second=bandwidth, l2_bytes=l2_bytes),
-        types,
-        DataType.Float,
-        (OperandLayout(), OperandLayout()),
-        (output,),
-        GELU_OPS * gelu,
-        0,
-    )
+    gpu = dataclasses.replace(typical_gpu("sm_90a"), memory_bytes_per_second=bandwidth, l2_bytes=l2_bytes)
+    types, layout = (DataType.BFloat16, DataType.BFloat16), OperandLayout()
+    operands = Operands(types, (layout, layout), (Load(0, layout, 16), Load(1, layout, 16)))
+    epilogue = Epilogue((OutputLayout(DataType.BFloat16, 1, 8, True),), GELU_OPS * gelu)
+    return Problem(gpu, operands, Mainloop(gpu.mma_atoms(*types)[-1]), epilogue)
 
 
 def extents(m, n, k):
@@ -136,10 +132,10 @@ def fit(args):
     from scipy.optimize import least_squares
 
     samples = list(read_samples(args.file))
-    start = np.log(dataclasses.astuple(Constants()))
+    start = np.log(dataclasses.astuple(FittedMmaCosts()))
 
     def residuals(logs):
-        constants, parts = Constants(*np.exp(logs)), [0.1 * (logs - start)]
+        constants, parts = FittedMmaCosts(*np.exp(logs)), [0.1 * (logs - start)]
         for model, shape, times in samples:
             error = np.log(model.microseconds(shape, constants) / times)
             weight = (times.min() / times) ** 2  # what counts is the order of the fast candidates
@@ -148,8 +144,10 @@ def fit(args):
             parts += [weight * optimism * (error - mean), [0.5 * mean]]
         return np.concatenate(parts)
 
-    fitted = Constants(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x))
-    for label, constants in (("before", Constants()), ("after", fitted)):
+    fitted = FittedMmaCosts(
+        *np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x)
+    )
+    for label, constants in (("before", FittedMmaCosts()), ("after", fitted)):
         losses = [
             times[model.microseconds(shape, constants).argmin()] / times.min()
             for model, shape, times in samples

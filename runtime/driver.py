@@ -125,7 +125,7 @@ class Card:
             )
         if arch != self.gpu.arch:
             wanted = typical_gpu(arch)
-            if wanted.is_hopper or wanted.capability > self.capability:
+            if wanted.is_arch_specific or wanted.capability > self.capability:
                 raise DeviceError(
                     f"{this} and cannot run arch={arch!r}. Leave arch out, or use device='sim'."
                 )

@@ -16,9 +16,6 @@ from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.rejections import Rejection
 from tilefuse.scheduler.sizes import SizeClass
 
-LAUNCH_MICROSECONDS = 2.5  # until a kernel's first loads have arrived, and after its last stores
-SHARE_OF_BANDWIDTH = 0.85  # that a memory-bound kernel reaches
-
 Choice = TypeVar("Choice", bound=Hashable)
 
 
@@ -83,8 +80,7 @@ class Scheduler(ABC, Generic[Choice]):
         """The estimated time of the choice. Raises `ScheduleError` if no kernel can run the segment."""
         tensors = (*self.segment.inputs, *self.segment.outputs)
         moved = sum(evaluate(volume(tv.axes), sizes) * tv.dtype.bytes for tv in tensors if tv.memory)
-        bandwidth = SHARE_OF_BANDWIDTH * self.segment.gpu.memory_bytes_per_second
-        return LAUNCH_MICROSECONDS + moved * 1e6 / bandwidth
+        return self.segment.gpu.memory_bound_microseconds(moved)
 
     def partial_copies(self, choice: Choice) -> int:
         """How many partial results the kernel keeps for each element, which widens its indices."""

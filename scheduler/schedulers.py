@@ -60,7 +60,7 @@ class Kernels:
     def __init__(self, segment: Fusion, kind: SegmentKind, options: Options) -> None:
         self._options = options
         self._schedulers = [scheduler for scheduler in SCHEDULERS if scheduler.kind is kind]
-        may_use_tma = kind is SegmentKind.Matmul and segment.gpu.has_tma
+        may_use_tma = kind is SegmentKind.Matmul and segment.gpu.can_use_tma
         self._specializer = Specializer(segment, self._schedulers[0].held_row(segment), may_use_tma)
         self._cached_scheduler = lru_cache(CACHE_ENTRIES)(self._scheduler)
         self._cached_stages = lru_cache(CACHE_ENTRIES)(lambda scheduler, choice: scheduler.stages(choice))

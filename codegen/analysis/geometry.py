@@ -143,7 +143,7 @@ class Geometry:
                 f"The schedule needs {self.threads} threads; a block has {MAX_BLOCK_THREADS}. "
                 "Split the thread loops, and leave a part serial."
             )
-        most = MAX_CLUSTER_BLOCKS if fusion.gpu.is_hopper else 1
+        most = MAX_CLUSTER_BLOCKS if fusion.gpu.features.has_clusters else 1
         if self.cluster > most:
             raise ScheduleError(
                 f"A cluster of {self.cluster} blocks is too large: {fusion.gpu.arch} allows {most}. "

@@ -9,7 +9,7 @@ from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType, Tile
-from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
+from tilefuse.fusion.target.atoms import WGMMA, MmaAtom
 
 
 def refuse(tv: TensorView, problem: str) -> ScheduleError:
@@ -42,7 +42,7 @@ def mma_axes(tv: TensorView) -> tuple[IterDomain, IterDomain, IterDomain]:
     return axes[0], axes[1], axes[2]
 
 
-def mma_instruction(tv: TensorView) -> MmaInstruction | None:
+def mma_instruction(tv: TensorView) -> MmaAtom | None:
     """The tensor-core instruction that computes this tensor, if one does."""
     if tile_kind(tv) is not Tile.Mma:
         return None
@@ -50,7 +50,7 @@ def mma_instruction(tv: TensorView) -> MmaInstruction | None:
     if mma_of(tv).has_scales or mma_of(tv).has_groups:
         raise refuse(tv, "tensor cores cannot apply its scales. Call rfactor() on a step along K.")
     a, b = (operand.dtype for operand in tv.operands)
-    known = mma_instructions(tv.fusion.gpu, a, b)
+    known = tv.fusion.gpu.mma_atoms(a, b)
     for instruction in known:
         if shape == [instruction.m, instruction.n, instruction.k]:
             return instruction
@@ -63,7 +63,7 @@ def mma_instruction(tv: TensorView) -> MmaInstruction | None:
 
 def uses_wgmma(tv: TensorView) -> bool:
     instruction = mma_instruction(tv)
-    return instruction is not None and instruction.is_wgmma
+    return instruction is not None and instruction.kind == WGMMA
 
 
 class Placement:
@@ -106,5 +106,6 @@ def _check(tv: TensorView, is_placed: bool) -> None:
         raise refuse(
             tv, f"{kind} loops belong to a copy by TMA, ldmatrix or stmatrix. See cache_after(Copy...)."
         )
-    if how in (Copy.Tma, Copy.StMatrix) and not tv.fusion.gpu.is_hopper:
+    features = tv.fusion.gpu.features
+    if (how is Copy.Tma and not features.has_tma) or (how is Copy.StMatrix and not features.has_stmatrix):
         raise refuse(tv, f"{tv.fusion.gpu.arch} has no {how.value}. Use arch='sm_90a', or a plain copy.")

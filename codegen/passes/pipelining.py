@@ -192,7 +192,7 @@ def _register_split(context: Context) -> tuple[Body, Body]:
     at_launch = min(per_thread, MAX_REGISTERS_PER_THREAD) // REGISTER_STEP * REGISTER_STEP
     whole_groups = role.warps % 4 == 0 and geometry.threads % (4 * WARP_THREADS) == 0
     fits = MIN_REGISTERS <= role.registers <= at_launch and role.registers % REGISTER_STEP == 0
-    if not (context.fusion.gpu.is_hopper and whole_groups and fits):
+    if not (context.fusion.gpu.features.has_setmaxnreg and whole_groups and fits):
         raise ScheduleError(
             f"Role(registers={role.registers}) needs sm_90a, whole warpgroups, "
             f"and a multiple of {REGISTER_STEP} "
@@ -221,7 +221,7 @@ def specialize_warps(body: Body, context: Context) -> Body:
     computing = _with_state(context.state + computing, context.rings, local)
     if geometry.role is None:
         return computing
-    if not context.fusion.gpu.is_hopper:
+    if not context.fusion.gpu.features.has_warp_specialization:
         raise ScheduleError(
             f"{context.fusion.gpu.arch} has no producer Role. Leave it out, or use arch='sm_90a'."
         )

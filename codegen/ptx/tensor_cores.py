@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 from tilefuse.codegen.ptx.instruction import Instruction, asm_statement, slots, word_operands, wrapped
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.atoms import MmaAtom
 
 
-def _accumulators(mma: MmaInstruction) -> str:
+def _accumulators(mma: MmaAtom) -> str:
     constraint = {DataType.Float: "+f", DataType.Double: "+d", DataType.Int32: "+r"}[mma.accumulator]
     return wrapped([f'"{constraint}"(d[{i}])' for i in range(mma.d_layout.registers)], 8, ",\n      ")
 
 
-def _mma_name(mma: MmaInstruction) -> str:
+def _mma_name(mma: MmaAtom) -> str:
     return "_".join([mma.shape, *dict.fromkeys((mma.a.short, mma.b.short))])
 
 
@@ -22,7 +22,7 @@ def _mma_name(mma: MmaInstruction) -> str:
 class Wgmma(Instruction):
     """Starts a warpgroup's MMA. Takes (d registers, a descriptor or registers, b descriptor, accumulate)."""
 
-    mma: MmaInstruction
+    mma: MmaAtom
     transpose_a: bool = False
     transpose_b: bool = False
     a_in_registers: bool = False
@@ -95,7 +95,7 @@ class Pin(Instruction):
 class MmaSync(Instruction):
     """Runs a warp's `mma.sync`. Takes (d registers, a registers, b registers)."""
 
-    mma: MmaInstruction
+    mma: MmaAtom
 
     @property
     def name(self) -> str:
@@ -106,7 +106,7 @@ class MmaSync(Instruction):
 
     def body(self) -> str:
         mma = self.mma
-        if not mma.in_halves:
+        if not mma.is_emulated:
             return _mma_sync(mma)
         if mma.a is DataType.Double:
             half, step = replace(mma, m=8), "d += 2, a = (const f64*)a + 1;"
@@ -119,10 +119,10 @@ class MmaSync(Instruction):
         return (
             "#pragma unroll\n  for (int half = 0; half < 2; ++half) {{\n"
             "  u32 x[] = {{{}}};\n  u32 y[] = {{{}}};\n  {}\n  }}"
-        ).format(*widened, _mma_sync(MmaInstruction(16, 8, 16, DataType.Half, DataType.Half), "x", "y"))
+        ).format(*widened, _mma_sync(MmaAtom(16, 8, 16, DataType.Half, DataType.Half), "x", "y"))
 
 
-def _mma_sync(mma: MmaInstruction, left: str = "a", right: str = "b") -> str:
+def _mma_sync(mma: MmaAtom, left: str = "a", right: str = "b") -> str:
     word, constraint, bits = ("f64", "d", 64) if mma.a is DataType.Double else ("u32", "r", 32)
     d = mma.d_layout.registers
     a, b = (layout.registers * mma.a.bits // bits for layout in (mma.a_layout, mma.b_layout))

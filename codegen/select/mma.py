@@ -16,7 +16,7 @@ from tilefuse.fusion.ir.nodes import NIBBLES, broadcast_index, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain, Position, Split
 from tilefuse.fusion.schedule.parallel import Loop, MemoryType
-from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.atoms import WGMMA, MmaAtom
 from tilefuse.fusion.target.layouts import Layout
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -26,7 +26,7 @@ def overwrites_first(tv: TensorView, context: Context) -> bool:
     """Whether the first wgmma can ignore the old registers, so that they need no zeros: it is sure to run."""
     instruction = mma_instruction(tv)
     never_empty = tv not in context.may_be_empty and all(axis.extent.lo > 0 for axis in tv.reduced_loops)
-    return instruction is not None and instruction.is_wgmma and never_empty
+    return instruction is not None and instruction.kind == WGMMA and never_empty
 
 
 def _operand(tv: TensorView, operand: TensorView, at: Position) -> HeldElement:
@@ -68,7 +68,7 @@ def multiply(tv: TensorView, context: Context) -> Body:
     instruction = replace(instruction, a=a.dtype, b=b.dtype)
     storage = context.on_chip[tv]
     d = Ref(storage.buffer, storage.offset(at))
-    if not instruction.is_wgmma:
+    if not instruction.reads_shared:
         left = _fragment(tv, a, (m, k), instruction.a_layout, context)
         right = _fragment(tv, b, (n, k), instruction.b_layout, context)
         if mma_of(tv).is_packed:  # the same bytes in the same registers
@@ -107,7 +107,7 @@ def _descriptor(
     tv: TensorView,
     operand: TensorView,
     axes: tuple[IterDomain, IterDomain],
-    instruction: MmaInstruction,
+    instruction: MmaAtom,
     context: Context,
 ) -> tuple[Descriptor, bool]:
     """The operand's descriptor, and whether it is transposed: contiguous along M or N."""

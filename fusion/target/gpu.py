@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.target.atoms import WGMMA, MmaAtom, tensor_core_atoms
+from tilefuse.fusion.target.costs import Costs
+from tilefuse.fusion.target.generations import AMPERE, GENERATIONS, Features, Generation
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -39,13 +43,34 @@ class Gpu:
     tma_reaches: bool = True  # false for a kernel whose tensors are beyond TMA's limits
 
     @property
-    def is_hopper(self) -> bool:
-        """Whether kernels may use TMA, wgmma, stmatrix and clusters."""
-        return self.arch == "sm_90a"
+    def generation(self) -> Generation:
+        return GENERATIONS.get(self.arch, AMPERE)
 
     @property
-    def has_tma(self) -> bool:
-        return self.is_hopper and self.tma_reaches
+    def features(self) -> Features:
+        return self.generation.features
+
+    @property
+    def costs(self) -> Costs:
+        return self.generation.costs
+
+    @property
+    def can_use_tma(self) -> bool:
+        return self.features.has_tma and self.tma_reaches
+
+    @property
+    def is_arch_specific(self) -> bool:
+        """Whether its kernels run only on cards of exactly this compute capability."""
+        return self.arch.endswith("a")
+
+    def memory_bound_microseconds(self, moved_bytes: float) -> float:
+        """The estimated time of a kernel that only moves these bytes."""
+        bandwidth = self.costs.share_of_bandwidth * self.memory_bytes_per_second
+        return self.costs.launch_microseconds + moved_bytes * 1e6 / bandwidth
+
+    def mma_atoms(self, a: DataType, b: DataType) -> tuple[MmaAtom, ...]:
+        """Every tensor-core atom that multiplies these types, the fastest last."""
+        return tensor_core_atoms(self.capability, WGMMA in self.generation.tiles, a, b)
 
     @property
     def capability(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from tilefuse.codegen import ptx
 from tilefuse.codegen.kernel_ir import Buffer
 from tilefuse.fusion.dtypes import DataType, Kind
-from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.atoms import MmaAtom
 from tilefuse.runtime.simulator import access
 from tilefuse.runtime.simulator.clocks import AGENT, Actors
 from tilefuse.runtime.simulator.faults import Fault
@@ -57,8 +57,8 @@ def _accumulate(product: Array, before: Array | None, dtype: DataType) -> Array:
     return values if before is None else values + before
 
 
-def _kept(sums: Array, mma: MmaInstruction) -> Array:
-    if mma.a.bits == 8 and sums.dtype == np.float32 and not mma.in_halves:
+def _kept(sums: Array, mma: MmaAtom) -> Array:
+    if mma.a.bits == 8 and sums.dtype == np.float32 and not mma.is_emulated:
         return (sums.view(np.uint32) & FP8_SUM_BITS).view(np.float32)
     return sums
 

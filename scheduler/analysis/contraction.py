@@ -9,7 +9,6 @@ from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View, is_grouped, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.fusion.target.atoms import mma_instructions
 from tilefuse.fusion.target.gpu import TMA_MAX_RANK
 from tilefuse.scheduler.analysis.access import long_axes
 
@@ -75,14 +74,14 @@ def has_instruction(mma: TensorView, *, allow_tf32: bool) -> bool:
     if not is_matrix_product(mma) or len(depth) != len(long_axes(mma.reduction_axes[is_grouped(mma) :])):
         return False
     is_allowed = a.dtype is not DataType.Float or allow_tf32
-    instructions = mma_instructions(mma.fusion.gpu, a.dtype, b.dtype) if is_allowed else ()
+    instructions = mma.fusion.gpu.mma_atoms(a.dtype, b.dtype) if is_allowed else ()
     return bool(depth and instructions and instructions[0].accumulator is mma.dtype)
 
 
 def is_on_tensor_cores(tv: TensorView, *, allow_tf32: bool) -> bool:
     if not isinstance(tv.definition, MmaOp) or not has_instruction(tv, allow_tf32=allow_tf32):
         return False
-    if not tv.fusion.gpu.is_hopper or any(unfolded(operand) is not None for operand in tv.operands):
+    if not tv.fusion.gpu.features.has_tma or any(unfolded(operand) is not None for operand in tv.operands):
         return True
     # Repacking keeps an operand's axes, so it cannot bring their number within TMA's limit.
     return all(len(long_axes(operand.axes)) <= TMA_MAX_RANK for operand in tv.operands)

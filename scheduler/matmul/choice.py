@@ -16,32 +16,18 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.scheduler.analysis.contraction import unfolded
 from tilefuse.scheduler.matmul.candidates import candidates
-from tilefuse.scheduler.matmul.config import Config, Problem
+from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.cost import LINE_BYTES, Extents, Model
+from tilefuse.scheduler.matmul.describe import LONGEST_ROW, problem_of
 from tilefuse.scheduler.matmul.operands import loaded_view
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.matmul.problem import LONGEST_ROW, problem_of
+from tilefuse.scheduler.matmul.problem import Problem
 from tilefuse.scheduler.matmul.roles import Roles
 
 SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
-# Kernels that, between them, come within a few percent of the best on random shapes. Another must look this
-# much faster to be chosen: less is within the model's error, and each new kernel has to be compiled.
-_VERSATILE = {
-    ((128, 256), "cooperative", (2, 1), "serial"),
-    ((128, 192), "pingpong", (2, 1), "serial"),
-    ((128, 160), "pingpong", (2, 1), "serial"),
-    ((128, 128), "pingpong", (1, 2), "serial"),
-    ((128, 128), "cooperative", (1, 2), "stream"),
-    ((128, 96), "cooperative", (1, 2), "serial"),
-    ((64, 128), "pingpong", (1, 1), "serial"),
-    ((64, 64), "cooperative", (1, 1), "serial"),
-    ((32, 64), "cooperative", (1, 1), "stream"),
-    ((16, 64), "cooperative", (1, 1), "stream"),
-    # Where memory sets the pace, every tile looks alike to within the margin: these are the tight ones.
-    *((tile, "cooperative", (1, 1), "serial") for tile in [(16, 64), (32, 64), (64, 48), (128, 112)]),
-    *((tile, "pipelined", (1, 1), "serial") for tile in [(128, 256), (128, 128), (64, 128), (64, 64)]),
-}
+# How much faster a kernel must look to be chosen over a versatile one. Less is within the model's error, and
+# each new kernel has to be compiled.
 WORTH_A_COMPILE = 1.05
 
 
@@ -61,15 +47,17 @@ def _repeats(operand: TensorView, size: Callable[..., int]) -> float:
 
 
 class _Chooser:
-    """What does not change from one set of sizes to the next."""
+    """The part of a ranking that does not depend on the sizes."""
 
     def __init__(self, segment: Fusion, params: MatmulParams) -> None:
         self.roles = roles = Roles(segment)
-        if roles.whole is not None and roles.sides[roles.whole].extent.hi > LONGEST_ROW:
+        if roles.resident is not None and roles.sides[roles.resident].extent.hi > LONGEST_ROW:
             raise ScheduleError(f"A cluster holds rows of at most {LONGEST_ROW}. Use fuse='never'.")
         self.model = _model(problem_of(roles), params)
         kinds = ((c.joint_tile, c.schedule, c.cluster, c.split_k_mode) for c in self.model.configs)
-        self.handicap = np.array([1 if kind in _VERSATILE else WORTH_A_COMPILE for kind in kinds])
+        self.handicap = np.array(
+            [1 if kind in self.model.problem.tiles.versatile else WORTH_A_COMPILE for kind in kinds]
+        )
         self.operand_pitches = _pitches_bytes(tuple(roles.loaded))
         self.output_pitches = _pitches_bytes(tuple(output.tv for output in roles.outputs))
 

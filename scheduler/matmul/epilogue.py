@@ -1,4 +1,4 @@
-"""From accumulators to outputs. Each warp finishes pieces of 16 rows alone, with no block barrier."""
+"""Schedules the epilogue. Each warp finishes pieces of 16 rows alone, with no block barrier."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
+from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 from tilefuse.fusion.target.layouts import fragment
 from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap
-from tilefuse.scheduler.matmul.config import INPUT_STAGES, WARP_ROWS, Config
+from tilefuse.scheduler.matmul.config import INPUT_STAGES, Config
 from tilefuse.scheduler.matmul.reductions import join_pieces, schedule_reductions
 from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
 from tilefuse.scheduler.matmul.side_inputs import SideInput, cache, prefetch, side_inputs
@@ -33,7 +34,7 @@ class _Pass:
 
 
 def _within(room: int, inputs: list[SideInput]) -> list[SideInput]:
-    """The inputs to prefetch. Tiling may make more of them eligible than room was set aside for."""
+    """Chooses the inputs to prefetch. Tiling may make more of them eligible than room was set aside for."""
     chosen = []
     for side in inputs:
         if side.merges is not None and side.tv.dtype.bytes <= room:
@@ -46,7 +47,7 @@ def schedule_epilogue(roles: Roles, tiles: Tiles, config: Config) -> None:
     inputs = side_inputs(roles)
     if config.prefetches_inputs:
         # The producer runs a tile ahead. Loads by the warps themselves would keep too few bytes in flight.
-        chosen = _within(config.problem.tiled_bytes, inputs)
+        chosen = _within(config.problem.epilogue.tiled_bytes, inputs)
         tiled = [prefetch(side, roles, tiles.innermost) for side in chosen]
         circular_buffer([shared for shared, _ in tiled], INPUT_STAGES, producer=config.producer)
         inputs = [*(side for side in inputs if side not in chosen), *(side for _, side in tiled)]
@@ -77,7 +78,7 @@ def schedule_epilogue(roles: Roles, tiles: Tiles, config: Config) -> None:
 
 
 def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, config: Config) -> None:
-    """Each pass loads the input for its own ops. An op that several passes evaluate loads it itself."""
+    """Caches an input in each pass that reads it. An op that several passes evaluate loads it itself."""
     readers = {op: [op] if op.window is not None else placed_readers(op) for op in side.ops}
 
     def part(group: list[TensorView]) -> SideInput:
@@ -86,7 +87,7 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
     for step in passes:
         own = part(step.readers)
         found = [reader for op in own.ops for reader in readers[op]]
-        if found and _index_alike(found, roles.frame):
+        if found and _index_alike(found, roles.axis_map):
             is_at_hand = config.prefetches_inputs and side.merges is not None
             is_by_rows = is_at_hand and tiles.blocks_of_rows in found[0].loop
             cache(own, found[0], tiles.blocks_of_rows if is_by_rows else step.piece, step.registers[-1])
@@ -96,11 +97,11 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
             cache(own, reduction, reduction.loop[reduction.depth - 1], None)
 
 
-def _index_alike(readers: list[TensorView], frame: AccumulatorMap) -> bool:
-    """A reader that merges axes of the accumulator, as a flat one does, spells its indices another way."""
-    if not any(found is None or found.splits for found in map(frame.reshaping, readers)):
+def _index_alike(readers: list[TensorView], axis_map: AccumulatorMap) -> bool:
+    """Whether the readers index the accumulator alike. One that merges its axes may not."""
+    if not any(found is None or found.splits for found in map(axis_map.reshaping, readers)):
         return True
-    return len({frozenset(frame.element(reader)) for reader in readers}) == 1
+    return len({frozenset(axis_map.element(reader)) for reader in readers}) == 1
 
 
 def _by_pieces(tv: TensorView, tiles: Tiles, config: Config) -> tuple[IterDomain, ...]:
@@ -149,7 +150,7 @@ def _staged(output: Output, tiles: Tiles, config: Config) -> TensorView:
     staged = out.cache_before(
         Copy.Tma if config.stores_by_tma(output.layout) else Copy.Plain, name=f"{out.name}_smem"
     )
-    if config.is_hopper and out.dtype.bits == 16:
+    if config.problem.features.has_stmatrix and out.dtype.bits == 16:
         staged.cache_before(Copy.StMatrix)
     staged.set_memory_type(MemoryType.Shared)
     staged.inline_at(out, tiles.blocks_of_rows)
@@ -167,7 +168,7 @@ def _write_staged(
     staged.set_allocation_domain([slow, fast])
     if (row_bytes := fast.extent.lo * staged.dtype.bytes) in SWIZZLE_WIDTHS_BYTES:
         staged.swizzle(row_bytes)
-    if config.is_hopper and staged.dtype.bits == 16:
+    if config.problem.features.has_stmatrix and staged.dtype.bits == 16:
         matrices = registers[-2:]
         if config.piece > 8:
             pairs, pair = staged.split(registers[0], 2, name="j")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tilefuse.fusion.ir.nodes import SCALE_BLOCK
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.target.atoms import WGMMA_MAX_N
 from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, TMA_MAX_BOX_SIDE
 from tilefuse.scheduler.matmul.config import Config
 
@@ -20,7 +19,7 @@ class Obstacle(NamedTuple):
 
 
 def obstacle(config: Config) -> Obstacle | None:
-    """The first thing that is wrong. Each check may rely on those before it."""
+    """The first reason to refuse a configuration. Each check may rely on those before it."""
     for passed, check in enumerate((_schedule, _tiles, _rows, _threads, _loads, _memory)):
         for reason in check(config):
             return Obstacle(passed, reason)
@@ -33,11 +32,12 @@ def _shape(tile: tuple[int, ...]) -> str:
 
 def _schedule(c: Config) -> Iterator[str]:
     arch, blocks = c.problem.gpu.arch, c.cluster[0] * c.cluster[1]
-    if c.problem.gpu.is_hopper and not c.is_hopper and (c.has_producer or blocks > 1):
-        yield f"{c.problem.dtypes[0].name} has no wgmma. Use schedule='pipelined' and cluster=(1, 1)."
-    if not c.is_hopper and c.has_producer:
+    features = c.problem.features
+    if features != c.problem.gpu.features and (c.has_producer or blocks > 1):
+        yield f"{c.atom.a.name} has no wgmma. Use schedule='pipelined' and cluster=(1, 1)."
+    if c.has_producer and not features.has_warp_specialization:
         yield f"schedule={c.schedule!r} needs sm_90a. On {arch}, use schedule='pipelined'."
-    if not c.is_hopper and blocks > 1:
+    if blocks > 1 and not features.has_clusters:
         yield f"cluster={c.cluster} needs sm_90a. On {arch}, use cluster=(1, 1)."
     if blocks > MAX_CLUSTER_BLOCKS:
         yield (
@@ -51,9 +51,9 @@ def _schedule(c: Config) -> Iterator[str]:
         )
     if c.split_k_mode == "stream" and not c.persistent:
         yield "split_k_mode='stream' needs persistent=True."
-    if c.problem.folds and c.problem.products > 1:
+    if c.problem.mainloop.promotes and c.problem.operands.products > 1:
         yield "Partial sums of 8-bit floats leave no registers for a second product. Use fuse='never'."
-    if c.problem.is_grouped and (c.cluster[0] > 1 or c.shares_tiles or c.has_second_kernel):
+    if c.problem.mainloop.is_grouped and (c.cluster[0] > 1 or c.shares_tiles or c.has_second_kernel):
         yield "Each tile of a grouped product finds its own rows. Use cluster=(1, 2), and leave out split_k."
     if c.has_second_kernel and not c.problem.is_plain:
         yield "split_k_mode='parallel' takes one product with a pointwise epilogue. Use 'serial' or 'stream'."
@@ -62,11 +62,11 @@ def _schedule(c: Config) -> Iterator[str]:
 
 
 def _tiles(c: Config) -> Iterator[str]:
-    unit, step = "warpgroup" if c.is_hopper else "warp", c.problem.instruction_k
+    unit, step = "warpgroup" if c.atom.warps > 1 else "warp", c.problem.atom.k
     tile = f"A {unit}'s tile {_shape(c.warp_tile)}"
     if any(whole % part for whole, part in zip(c.cta_tile, c.warp_tile, strict=True)):
         yield f"warp_tile={c.warp_tile} does not divide cta_tile={c.cta_tile}. Make each side a divisor."
-    if c.problem.is_scaled and SCALE_BLOCK % c.cta_tile[2]:
+    if c.problem.mainloop.is_scaled and SCALE_BLOCK % c.cta_tile[2]:
         yield f"Scales along K need a k that divides {SCALE_BLOCK}, unlike that of cta_tile={c.cta_tile}."
     if c.warp_tile[2] % step:
         yield f"{tile} needs a k that is a multiple of the instruction's {step}."
@@ -75,14 +75,16 @@ def _tiles(c: Config) -> Iterator[str]:
             f"{tile} needs one side that is a multiple of {c.instruction_rows} and "
             "one that is a multiple of 8. Change cta_tile or warp_tile."
         )
-    if c.is_hopper and c.warp_tile[c.columns] > WGMMA_MAX_N:
-        yield f"{tile} is wider than wgmma's {WGMMA_MAX_N}. Use a narrower warp_tile."
-    if c.is_hopper and all(known.n != c.warp_tile[c.columns] for known in c.problem.instructions):
-        yield f"{tile} has a width that no wgmma of {c.problem.dtypes[0].name} has. Use a multiple of 16."
+    if c.instruction_columns > c.atom.n:
+        yield f"{tile} is wider than {c.atom.kind.opcode}'s {c.atom.n}. Use a narrower warp_tile."
+    if c.atom.reads_shared and not any(
+        a.n == c.instruction_columns for a in c.problem.gpu.mma_atoms(c.atom.a, c.atom.b)
+    ):
+        yield f"{tile} has a width that no wgmma of {c.atom.a.name} has. Use a multiple of 16."
 
 
 def _rows(c: Config) -> Iterator[str]:
-    side, length = c.problem.whole, c.problem.length
+    side, length = c.problem.epilogue.resident, c.problem.epilogue.resident_length
     if side is None:
         return
     if -(-length // c.cta_tile[side]) != c.cluster[side]:
@@ -91,7 +93,7 @@ def _rows(c: Config) -> Iterator[str]:
             "Choose cta_tile and cluster so that a cluster just covers a row."
         )
     if c.cluster[side] > 1 and any(
-        fold.is_whole and fold.bytes not in (4, 8) for fold in c.problem.reductions
+        reduction.is_resident and reduction.bytes not in (4, 8) for reduction in c.problem.epilogue.reductions
     ):
         yield "Blocks exchange only 32-bit and 64-bit values. Use a tile that covers a row."
     if c.cluster[side] > 1 and c.shares_tiles:
@@ -108,32 +110,37 @@ def _threads(c: Config) -> Iterator[str]:
         yield (
             f"A warp_tile of {_shape(c.warp_tile)} needs about {c.registers} registers a thread, "
             f"{c.accumulator_registers} of them accumulators; a block of {c.threads} threads has "
-            f"{c.register_limit}. Use a smaller {'cta_tile' if c.teams > 1 else 'warp_tile or cta_tile'}."
+            f"{c.register_limit}. Use a smaller {'cta_tile' if c.consumers > 1 else 'warp_tile or cta_tile'}."
         )
 
 
 def _loads(c: Config) -> Iterator[str]:
-    if c.problem.prologue is not None and (c.problem.folds or c.problem.whole == c.rows):
+    if c.problem.operands.prologue is not None and (
+        c.problem.mainloop.promotes or c.problem.epilogue.resident == c.rows
+    ):
         yield "The registers that a prologue needs are taken. Use fuse='never'."
-    for load in c.problem.loads:
+    for load in c.problem.operands.loads:
         side, rows = load.side, c.box_rows(load)
         name, sharers = (
             "k" if load.layout.k_major else "mn"[side],
             c.cluster[1 - side] if c.multicasts(load) else 1,
         )
         if not c.swizzle_bytes(load):
-            tile, unit = c.warp_tile if c.is_hopper else c.cta_tile, SWIZZLE_WIDTHS_BYTES[0] * 8 // load.bits
+            tile, unit = (
+                c.warp_tile if c.atom.reads_shared else c.cta_tile,
+                SWIZZLE_WIDTHS_BYTES[0] * 8 // load.bits,
+            )
             unit *= load.packing if load.layout.k_major else 1
             yield (
                 f"An operand that is contiguous along {name} needs a tile whose {name} is a multiple of "
                 f"{unit}, not {tile['mnk'.index(name)]}."
             )
-        if c.is_hopper and rows % (8 * sharers):
+        if c.problem.features.has_tma and rows % (8 * sharers):
             yield (
                 f"cluster={c.cluster} cannot share out a tile side of {rows} in multiples of 8. "
                 f"Use a smaller cluster, or a side that is a multiple of {8 * sharers}."
             )
-        if c.is_hopper and rows // sharers > TMA_MAX_BOX_SIDE and rows // sharers % 64:
+        if c.problem.features.has_tma and rows // sharers > TMA_MAX_BOX_SIDE and rows // sharers % 64:
             yield f"A tile side of {rows} takes several TMA boxes. Make it a multiple of {64 * sharers}."
 
 

@@ -39,16 +39,15 @@ def _operand_type(dtype: DataType, layout: OperandLayout) -> str:
 
 def kernel_name(c: Config) -> str:
     problem = c.problem
-    width = c.warp_tile[c.columns] if c.is_hopper else 8
     parts = [
         problem.gpu.arch.replace("_", ""),
-        "conv" if any(operand.is_unfolded for operand in problem.operands) else "gemm",
-        *map(_operand_type, problem.dtypes, problem.operands),
-        problem.accumulator.short,
-        (problem.outputs[0].dtype if problem.outputs else problem.accumulator).short,
-        f"m{c.instruction_rows}n{width}k{problem.instruction_k}",
+        "conv" if any(operand.is_unfolded for operand in problem.operands.layouts) else "gemm",
+        *map(_operand_type, problem.operands.dtypes, problem.operands.layouts),
+        problem.atom.accumulator.short,
+        (problem.epilogue.outputs[0].dtype if problem.epilogue.outputs else problem.atom.accumulator).short,
+        f"m{c.instruction_rows}n{c.instruction_columns}k{problem.atom.k}",
         _joined(c.cta_tile),
-        f"warps{_joined(c.counts)}",
+        f"warps{_joined(c.warp_grid)}",
         f"s{c.stages}",
         f"c{_joined(c.cluster)}",
         c.schedule,
@@ -56,8 +55,8 @@ def kernel_name(c: Config) -> str:
         f"r{c.raster}",
         f"{c.split_k_mode}{c.split_k}",
         "staged" if c.smem_epilogue else "direct",
-        "nt"[problem.operands[0].k_major] + "tn"[problem.operands[1].k_major],
-        f"align{min((output.vector for output in problem.outputs), default=1)}",
+        "nt"[problem.operands.layouts[0].k_major] + "tn"[problem.operands.layouts[1].k_major],
+        f"align{min((output.vector for output in problem.epilogue.outputs), default=1)}",
     ]
     return "_".join(parts)
 

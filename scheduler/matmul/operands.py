@@ -24,7 +24,7 @@ from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.target.atoms import MmaInstruction, mma_instructions
+from tilefuse.fusion.target.atoms import MmaAtom
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.analysis.contraction import find_view, unfolded
 from tilefuse.scheduler.rejections import Reason, Rejection
@@ -61,7 +61,7 @@ def loaded_view(operand: TensorView) -> GlobalView | None:
 
 def _has_tma(operand: TensorView) -> bool:
     """TMA feeds wgmma. A type that has only mma.sync is loaded as on Ampere."""
-    return operand.fusion.gpu.has_tma and operand.dtype is not DataType.Double
+    return operand.fusion.gpu.can_use_tma and operand.dtype is not DataType.Double
 
 
 def _is_gathered(operand: TensorView) -> bool:
@@ -108,14 +108,14 @@ def contiguous_axis(operand: TensorView) -> int | None:
     return next((d for d, step in enumerate(steps) if step == 1), None)
 
 
-def fastest_instruction(mma: TensorView) -> MmaInstruction:
+def fastest_atom(mma: TensorView) -> MmaAtom:
     a, b, *_ = mma.operands
-    return mma_instructions(mma.fusion.gpu, a.dtype, b.dtype)[-1]
+    return mma.fusion.gpu.mma_atoms(a.dtype, b.dtype)[-1]
 
 
 def required_axis(mma: TensorView) -> int | None:
     """The K axis along which both operands must be contiguous, if their instruction cannot transpose them."""
-    if fastest_instruction(mma).can_transpose:
+    if fastest_atom(mma).can_transpose:
         return None
     return max(d for d, axis in enumerate(mma.logical) if axis.is_reduction and not axis.is_broadcast)
 

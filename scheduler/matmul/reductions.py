@@ -1,4 +1,4 @@
-"""Reductions in the epilogue. Each thread folds what it holds of the accumulator, where it lies."""
+"""Reductions in the epilogue. Each thread reduces what it holds of the accumulator, where it lies."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from tilefuse.fusion.ir.nodes import Pointwise, Tiled
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.layouts import Layout, fragment
 from tilefuse.scheduler.analysis.access import long_axes, source_of
-from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
+from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import Roles, Side, placed_readers
 from tilefuse.scheduler.matmul.tiling import PART_AXES, Tiles
 
@@ -18,13 +19,15 @@ def join_pieces(roles: Roles, warp: IterDomain, piece: IterDomain, tiles: Tiles,
     out = roles.outputs[0].tv
     for output in roles.reduced_outputs:
         unit, own_warp = (axis for axis in output.tv.own_loops if axis.name in PART_AXES)
-        output.tv.transform_like(out, {unit: tiles.units[config.rows], own_warp: warp})
+        output.tv.transform_like(out, {unit: tiles.mma_warps[config.rows], own_warp: warp})
         output.tv.inline_at(out, piece)
 
 
 def schedule_reductions(roles: Roles, piece: IterDomain | None, tiles: Tiles, config: Config) -> None:
-    """Everything that has a value for each element has its place already. With a `piece`, the reductions
-    run in that loop of the first output."""
+    """Places the reductions, once every tensor of the accumulator's size has its place.
+
+    With a `piece`, they run in that loop of the first output.
+    """
     loops = {}
     for sides in dict.fromkeys(output.sides for output in roles.reduced_outputs):
         first, *others = (output.tv for output in roles.reduced_outputs if output.sides == sides)
@@ -37,11 +40,11 @@ def schedule_reductions(roles: Roles, piece: IterDomain | None, tiles: Tiles, co
             sides = roles.sides_of(tv)
             readers = placed_readers(tv)
             reader = next((out for out in readers if out.operands[0] is tv and out.memory), readers[0])
-            tv.inline_at(reader, tiles.innermost if roles.is_whole(tv) else loops[sides])
-            _spread_terms(tv, sides, roles.is_whole(tv), config)
+            tv.inline_at(reader, tiles.innermost if roles.is_resident(tv) else loops[sides])
+            _spread_terms(tv, sides, roles.is_resident(tv), config)
         elif _is_reused_along_rows(tv, roles):
             tv.inline_at(placed_readers(tv)[0], tiles.innermost)
-        elif _is_pivot(tv, roles):
+        elif _is_local_shift(tv, roles):
             (total,) = placed_readers(tv)
             tv.inline_at(total, total.loop[total.depth - 1])
 
@@ -53,8 +56,8 @@ def _is_reused_along_rows(tv: TensorView, roles: Roles) -> bool:
     return any(reader in roles.full and source_of(reader) is reader for reader in tv.consumers)
 
 
-def _is_pivot(tv: TensorView, roles: Roles) -> bool:
-    """Whether it is computed from a part's result, for each term of another sum over that part."""
+def _is_local_shift(tv: TensorView, roles: Roles) -> bool:
+    """Whether it is the local maximum or mean that an online reduction subtracts from each term."""
     is_spread = any(isinstance(r.definition, Tiled) for r in tv.consumers)
     return (
         is_spread
@@ -91,14 +94,14 @@ def _spread_results(
     return place
 
 
-def _spread_terms(tv: TensorView, sides: tuple[Side, ...], is_whole: bool, config: Config) -> None:
+def _spread_terms(tv: TensorView, sides: tuple[Side, ...], is_resident: bool, config: Config) -> None:
     for side, axis in zip(sides, tv.reduction_axes, strict=True):
-        if is_whole:
+        if is_resident:
             rank, axis = tv.split(axis, config.cta_tile[side], name="rank")
             tv.parallelize({rank: config.ranks(side)})
         if not config.reduces_by_warp(sides):
             unit, axis = tv.split(axis, config.warp_tile[side], name="unit")
-            tv.parallelize({unit: config.units(side)})
+            tv.parallelize({unit: config.mma_warps(side)})
         if side == config.columns:
             piece, axis = tv.split(axis, config.piece, name="piece")
             tv.parallelize({piece: P.Unroll})

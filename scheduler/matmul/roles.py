@@ -90,12 +90,15 @@ def _has_loops(tv: TensorView) -> bool:
 
 
 class Roles:
-    """Of several M, N or K axes one is tiled, preferably a contiguous one. The others are simply walked."""
+    """Sorts a segment's axes into M, N, K and batch, and its tensors into operands and epilogue.
+
+    Of several M, N or K axes one is tiled, preferably a contiguous one. The others are plain loops.
+    """
 
     def __init__(self, fusion: Fusion) -> None:
         self.mmas = fusion.mmas  # they share one operand, and have one shape
         self.mma = mma = self.mmas[0]
-        self.frame = AccumulatorMap.of(fusion)
+        self.axis_map = AccumulatorMap.of(fusion)
         self.offsets = mma_of(mma).offsets
         self.loaded = [staged(operand)[0] for operand in mma.operands[:2]]
         contiguous = list(map(contiguous_axis, self.loaded))
@@ -106,7 +109,7 @@ class Roles:
         pairs = zip(self.loaded, contiguous, strict=True)
         self.operands = tuple(operand_layout(tv, d == mma.logical.index(self.k), mma) for tv, d in pairs)
         self.reductions = [tv for tv in fusion.tensors if isinstance(tv.definition, Reduction)]
-        self.whole = self._whole_side()
+        self.resident = self._resident_side()
         self.full, self.row_values = self._classify()
         self.outputs = [self._output(tv) for tv in fusion.outputs if tv in self.full]
         reduced = (tv for tv in fusion.outputs if tv in self.row_values or _is_partial(tv.operands[0]))
@@ -114,23 +117,23 @@ class Roles:
         self.held = self._held()
 
     def sides_of(self, reduction: TensorView) -> tuple[Side, ...]:
-        """The sides of a tile that a reduction of a flat epilogue folds."""
+        """The sides of a tile that a reduction of a flat epilogue reduces."""
         if isinstance(reduction.definition, Partial):
             return reduction.definition.sides
         places = (self.mma.axes.index(axis) for axis in self.sides)
         return tuple(side for side, d in zip(SIDES, places, strict=True) if reduction.logical[d].is_reduction)
 
-    def _folds_one_side(self, reduction: TensorView) -> bool:
+    def _reduces_one_side(self, reduction: TensorView) -> bool:
         return len(reduction.reduction_axes) == len(self.sides_of(reduction)) == 1
 
-    def is_whole(self, reduction: TensorView) -> bool:
+    def is_resident(self, reduction: TensorView) -> bool:
         """Whether it is finished in this kernel."""
-        is_plain = self._folds_one_side(reduction) and not _is_partial(reduction)
-        return is_plain and self.sides_of(reduction) == (self.whole,)
+        is_plain = self._reduces_one_side(reduction) and not _is_partial(reduction)
+        return is_plain and self.sides_of(reduction) == (self.resident,)
 
-    def _whole_side(self) -> Side | None:
+    def _resident_side(self) -> Side | None:
         """The side that one block, or one cluster, must hold from end to end."""
-        rows = [tv for tv in self.reductions if self._folds_one_side(tv) and not _is_partial(tv)]
+        rows = [tv for tv in self.reductions if self._reduces_one_side(tv) and not _is_partial(tv)]
         for tv in filter(normalizes, rows):
             return self.sides_of(tv)[0]
         return 1 if self.sides[1].extent.hi <= self.short_row else None
@@ -138,9 +141,9 @@ class Roles:
     @property
     def short_row(self) -> int:
         """Up to which N the rows are held whole, because reducing them is all that the kernel is for."""
-        is_plain = all(self._folds_one_side(tv) and not _is_partial(tv) for tv in self.reductions)
+        is_plain = all(self._reduces_one_side(tv) and not _is_partial(tv) for tv in self.reductions)
         along_n = is_plain and set(map(self.sides_of, self.reductions)) == {(1,)}
-        is_all = along_n and not any(map(self.frame.is_full, self.mma.fusion.outputs))
+        is_all = along_n and not any(map(self.axis_map.is_full, self.mma.fusion.outputs))
         return SHORT_ROW * min(4, len(self.reductions)) * is_all
 
     def _classify(self) -> tuple[set[TensorView], set[TensorView]]:
@@ -155,7 +158,7 @@ class Roles:
             if (
                 is_tiled
                 or not beyond.isdisjoint(tv.operands)
-                or (tv in self.reductions and not self.is_whole(tv))
+                or (tv in self.reductions and not self.is_resident(tv))
             ):
                 beyond.add(tv)
             elif tv in self.reductions:
@@ -163,13 +166,13 @@ class Roles:
             elif not full.isdisjoint(tv.operands):
                 full.add(tv)
             elif not rows.isdisjoint(tv.operands):
-                (full if self.frame.is_full(tv) else rows).add(tv)
+                (full if self.axis_map.is_full(tv) else rows).add(tv)
         return full, rows
 
     def _missing_sides(self, output: TensorView) -> tuple[Side, ...]:
         return (
-            (self.whole,)
-            if self.whole is not None and output in self.row_values
+            (self.resident,)
+            if self.resident is not None and output in self.row_values
             else self.sides_of(output.operands[0])
         )
 
@@ -191,7 +194,7 @@ class Roles:
                 stack += tv.operands
         for tv in self.reductions:
             terms = beneath(tv.operands[0], is_view)
-            if self.sides_of(tv) == (0,) and not self.is_whole(tv) and self._reads_a_matrix(terms, found):
+            if self.sides_of(tv) == (0,) and not self.is_resident(tv) and self._reads_a_matrix(terms, found):
                 found.add(terms)  # it lives for one piece, and gives the matrix a pass to be loaded in
         return [tv for tv in self.mma.fusion.tensors if tv in found]
 
@@ -225,7 +228,7 @@ class Roles:
         return list(dict.fromkeys(mma.operands[side] for mma in self.mmas))
 
     def _output(self, tv: TensorView) -> Output:
-        found, view = self.frame.reshaping(tv), global_view(tv)
+        found, view = self.axis_map.reshaping(tv), global_view(tv)
         assert found is not None and view is not None
         d, innermost = view.contiguous_axis, [found.merges[side][-1] for side in self.sides]
         run = None if d is None else found.splits.get(tv.axes[d], [tv.axes[d]])[-1]

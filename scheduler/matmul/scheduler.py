@@ -8,11 +8,11 @@ from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.scheduler.matmul.choice import Ranking
 from tilefuse.scheduler.matmul.config import Config
+from tilefuse.scheduler.matmul.describe import row_length
 from tilefuse.scheduler.matmul.epilogue import schedule_epilogue
 from tilefuse.scheduler.matmul.mainloop import schedule_mainloop
 from tilefuse.scheduler.matmul.naming import kernel_name
 from tilefuse.scheduler.matmul.params import MatmulParams
-from tilefuse.scheduler.matmul.problem import row_length
 from tilefuse.scheduler.matmul.roles import Roles
 from tilefuse.scheduler.matmul.sum_of_parts import SumOfParts, schedule_sum
 from tilefuse.scheduler.matmul.tiling import tile_output
@@ -53,7 +53,7 @@ class MatmulScheduler(Scheduler[Config]):
 
     def stages(self, choice: Config) -> Stages:
         first, second = self.segment, None
-        if choice.problem.has_partials:
+        if choice.problem.epilogue.has_partials:
             first, rest, late = split_partial_reductions(self.segment, choice)
             checked("split_partial_reductions", first)
             second = SecondStage(rest, late, Rejection(Reason.PartialResults))
@@ -61,7 +61,9 @@ class MatmulScheduler(Scheduler[Config]):
             first, rest = (
                 checked("split_k_in_parallel", each) for each in split_k_in_parallel(first, choice)
             )
-            kernel = KernelPlan(rest, schedule_sum, SumOfParts(choice.split_k, choice.is_hopper))
+            kernel = KernelPlan(
+                rest, schedule_sum, SumOfParts(choice.split_k, choice.problem.features.has_dependent_launch)
+            )
             reason = Rejection(Reason.ParallelSplitK, limit=choice.split_k)
             second = SecondStage(kernel, tuple(range(len(rest.outputs))), reason)
         return Stages(KernelPlan(first, schedule, choice, choice.params), second)
@@ -70,7 +72,7 @@ class MatmulScheduler(Scheduler[Config]):
 def schedule(segment: Fusion, config: Config) -> None:
     roles = Roles(segment)
     segment.name = kernel_name(config)
-    segment.dependent_launch = config.is_hopper
+    segment.dependent_launch = config.problem.features.has_dependent_launch
     tiles = tile_output(roles, config)
     schedule_mainloop(roles, tiles, config)
     schedule_epilogue(roles, tiles, config)

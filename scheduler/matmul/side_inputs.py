@@ -42,7 +42,7 @@ def side_inputs(roles: Roles) -> list[SideInput]:
     readers: dict[tuple[int, Element], SideInput] = {}
     for op in reversed(tensors):
         if op in roles.full and isinstance(op.definition, Pointwise) and not loaded.isdisjoint(op.operands):
-            places[op] = {roles.frame.element(op): op}
+            places[op] = {roles.axis_map.element(op): op}
         elif not all(reader in places and reader.extents == op.extents for reader in op.consumers):
             places.pop(op, None)  # it is read elsewhere too
         for tv in filter(loaded.__contains__, dict.fromkeys(op.operands) if op in places else ()):
@@ -60,7 +60,7 @@ def side_inputs(roles: Roles) -> list[SideInput]:
 def _merges(roles: Roles, tv: TensorView, op: TensorView) -> list[list[int]] | None:
     if op not in roles.full or (op not in roles.held and roles.reader_of(op) is None):
         return None
-    view, found = global_view(tv), roles.frame.reshaping(op)
+    view, found = global_view(tv), roles.axis_map.reshaping(op)
     if view is None or found is None or found.splits or tv.extents != op.extents or tv.dtype.bytes > 4:
         return None
     merges = [[op.axes.index(part) for part in found.merges.get(axis, [])] for axis in roles.mma.axes]

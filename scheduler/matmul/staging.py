@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilefuse.fusion.ir.nodes import Copy, Pointwise, Unstaged
 from tilefuse.fusion.ir.tensor import TensorView
@@ -11,10 +11,10 @@ from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
-from tilefuse.fusion.target.atoms import MmaInstruction
 from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
-from tilefuse.scheduler.matmul.config import Config, Load
+from tilefuse.scheduler.matmul.config import PRODUCER_THREADS, Config
 from tilefuse.scheduler.matmul.operands import fragment_copy, spread_rows
+from tilefuse.scheduler.matmul.problem import Load
 from tilefuse.scheduler.matmul.roles import Side
 from tilefuse.scheduler.matmul.tiling import Tiles
 from tilefuse.scheduler.steps import merge_all
@@ -33,13 +33,15 @@ class Loops:
 
 
 def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tiles, config: Config) -> None:
-    """One K step's tile of a matrix in shared memory: boxes as wide as the swizzle, side by side."""
+    """Loads one K step's tile of a matrix to shared memory, as boxes as wide as the swizzle, side by side."""
     operand, side, width = load.layout, load.side, config.swizzle_bytes(load)
     tv.set_memory_type(MemoryType.Shared)
     length, depth = sorted(tv.inline_at(acc, loops.k_tile), key=lambda axis: axis.is_reduction)
     slow, fast = (length, depth) if operand.k_major else (depth, length)
     box, fast = tv.split(fast, width * 8 // tv.dtype.bits, name="box")
-    is_plain = not config.is_hopper and tv.dtype.bits > 16 and fragment_copy(tv.dtype, operand) is Copy.Plain
+    is_plain = (
+        not config.atom.reads_shared and tv.dtype.bits > 16 and fragment_copy(tv.dtype, operand) is Copy.Plain
+    )
     stored, rows = spread_rows(tv, slow) if is_plain and slow.extent.lo % 8 == 0 else ([slow], [slow])
     tv.set_allocation_domain([box, *stored, fast])
     tv.swizzle(width)
@@ -53,7 +55,7 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
         tv.parallelize({box: P.Unroll, share: sharing, band: P.Unroll, slow: P.Bulk, fast: P.Bulk})
     else:
         fast, vector = tv.split(fast, VECTOR_BYTES * 8 // tv.dtype.bits)
-        threads = config.unit_threads if config.has_producer else config.threads
+        threads = PRODUCER_THREADS if config.has_producer else config.threads
         turn, thread = tv.split(merge_all(tv, [box, *rows, fast]), threads, name="i")
         tv.parallelize({turn: P.Unroll, thread: P.Thread, vector: P.Vectorize})
 
@@ -61,11 +63,13 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
 def _as_fragments(
     tv: TensorView, acc: TensorView, side: Side, loops: Loops, config: Config
 ) -> list[IterDomain]:
-    """Hold the part of an operand that one instruction step takes, or on Hopper a whole stage's steps, since
-    those run together. Returns the register axes of one instruction."""
-    tv.inline_at(acc, loops.k_tile if config.is_hopper else loops.k_step)
+    """Holds an operand's fragments in registers, and returns the register axes of one instruction.
+
+    They are those of one step along K or, for asynchronous MMAs, of a whole stage, whose steps run together.
+    """
+    tv.inline_at(acc, loops.k_tile if config.atom.is_async else loops.k_step)
     rows, columns, k = loops.tile
-    instruction = MmaInstruction(rows.extent.lo, columns.extent.lo, k.extent.lo, *config.problem.dtypes)
+    instruction = replace(config.atom, n=config.instruction_columns)
     if side == config.rows:
         return tv.distribute([rows, k], instruction.a_layout)
     return tv.distribute([columns, k], instruction.b_layout)
@@ -74,8 +78,8 @@ def _as_fragments(
 def load_fragments(
     shared: TensorView, acc: TensorView, load: Load, loops: Loops, config: Config
 ) -> TensorView:
-    """A staged matrix in registers, four 8x8 matrices at a time where possible."""
-    is_alike = shared.dtype.bits == config.problem.bits
+    """Loads a staged matrix to registers, four 8x8 matrices at a time where possible."""
+    is_alike = shared.dtype.bits == config.problem.operands.bits
     how = fragment_copy(shared.dtype, load.layout) if is_alike else Copy.Plain
     tv = shared.cache_after(how, name=shared.name.replace("smem", "fragments"))
     matrices = _as_fragments(tv, acc, load.side, loops, config)
@@ -85,15 +89,15 @@ def load_fragments(
         matrices = [pair, *matrices]
         tv.reorder([*(axis for axis in tv.own_loops if axis not in matrices), *matrices])
     tv.parallelize(dict.fromkeys(matrices, P.Matrix if how is Copy.LdMatrix else P.Unroll))
-    if not is_alike and load.layout.k_major and config.problem.bits < 32:
+    if not is_alike and load.layout.k_major and config.problem.operands.bits < 32:
         tv.parallelize({matrices[-1]: P.Vectorize})
     return tv
 
 
 def compute_fragments(operand: TensorView, acc: TensorView, side: Side, loops: Loops, config: Config) -> None:
-    """The prologue. What it reads beside the staged matrices, such as scales, each thread loads itself."""
+    """Schedules the prologue. Each thread loads the unstaged inputs, such as scales, for itself."""
     registers = _as_fragments(operand, acc, side, loops, config)
-    if config.problem.bits < 32:
+    if config.problem.operands.bits < 32:
         operand.parallelize({registers[-1]: P.Vectorize})  # they are rounded in pairs
     for tv in backward_slice([operand], lambda tv: not isinstance(tv.definition, Pointwise)):
         if isinstance(tv.definition, Unstaged):

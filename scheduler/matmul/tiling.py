@@ -12,8 +12,9 @@ from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.grouped import SplitGroups
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
+from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import resident_clusters
-from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
+from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import ReducedOutput, Roles, Side
 from tilefuse.scheduler.steps import merge_all
 
@@ -26,7 +27,7 @@ class Tiles:
 
     innermost: IterDomain  # of the loops outside one tile
     ranks: tuple[IterDomain, IterDomain]
-    units: tuple[IterDomain, IterDomain]  # warpgroups on Hopper, warps on Ampere
+    mma_warps: tuple[IterDomain, IterDomain]  # the loops over the warp tiles
     blocks_of_rows: IterDomain  # each as tall as the instruction
     rows: IterDomain
     columns: IterDomain
@@ -36,13 +37,13 @@ class Tiles:
 
 
 def _merged_axes(tv: TensorView, roles: Roles) -> dict[IterDomain, IterDomain]:
-    reshaping = roles.frame.reshaping(tv)
+    reshaping = roles.axis_map.reshaping(tv)
     assert reshaping is not None
     return reshaping.undo(tv)
 
 
 def _reduced_axes(output: ReducedOutput, roles: Roles, config: Config) -> dict[IterDomain, IterDomain]:
-    """The same for a result that has, on each side that it does not span, a loop over the tiles."""
+    """Gives a reduced output the accumulator's axes. A side that it does not span counts tiles."""
     tv = output.tv
     if tv in roles.row_values:
         own, (side,) = _merged_axes(tv, roles), output.sides
@@ -52,9 +53,9 @@ def _reduced_axes(output: ReducedOutput, roles: Roles, config: Config) -> dict[I
     own = dict(zip(roles.mma.axes, tv.axes, strict=True))
     if config.reduces_by_warp(output.sides):
         axis, warps = roles.sides[config.rows], config.instruction_rows // WARP_ROWS
-        own[axis], part = tv.split(own[axis], config.counts[config.rows] * warps)
+        own[axis], part = tv.split(own[axis], config.warp_grid[config.rows] * warps)
         unit, warp = tv.split(part.named(PART_AXES[1]), warps, name=PART_AXES[0])
-        tv.parallelize({unit: config.units(config.rows), warp: P.Warp})
+        tv.parallelize({unit: config.mma_warps(config.rows), warp: P.Warp})
     return own
 
 
@@ -117,12 +118,12 @@ def tile_output(roles: Roles, config: Config) -> Tiles:
             nth, cluster = out.split(tile, algebra.minimum(tile.extent, resident_clusters()), name="nth")
             visits = [nth]
     out.parallelize({cluster.named("cluster"): P.Cluster, m_rank: config.ranks(0), n_rank: config.ranks(1)})
-    if config.teams > 1:
-        out.parallelize({visits[0]: P.Turns(config.teams)})
+    if config.consumers > 1:
+        out.parallelize({visits[0]: P.Turns(config.consumers)})
 
     m_unit, m = out.split(m, config.warp_tile[0], name="m_unit")
     n_unit, n = out.split(n, config.warp_tile[1], name="n_unit")
-    out.parallelize({m_unit: config.units(0), n_unit: config.units(1)})
+    out.parallelize({m_unit: config.mma_warps(0), n_unit: config.mma_warps(1)})
     rows, columns = (m, n)[config.rows], (m, n)[config.columns]
     blocks_of_rows, rows = out.split(rows, config.instruction_rows, name="i")
     outer = [cluster, m_rank, n_rank, *visits]
@@ -146,7 +147,7 @@ def tile_output(roles: Roles, config: Config) -> Tiles:
     for tv in guests:
         tv.inline_at(host, outer[-1])
     by_warp = all(config.reduces_by_warp(output.sides) for output in roles.reduced_outputs)
-    is_by_piece = by_warp and roles.whole is None and bool(roles.outputs)
+    is_by_piece = by_warp and roles.resident is None and bool(roles.outputs)
     for tv in roles.held:
         if tv.window is None and not is_by_piece:
             roles.inline_in_tile(tv, outer[-1])

@@ -19,10 +19,11 @@ from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import COMPARISONS, identity
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import forward_slice
+from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.analysis.layouts import padded_layout
 from tilefuse.scheduler.analysis.online_reductions import OnlineReduction, online_form
-from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
+from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import Partial, Roles, Side
 
 
@@ -168,7 +169,7 @@ def split_partial_reductions(segment: Fusion, config: Config) -> tuple[Fusion, F
     the second's last inputs.
     """
     roles, new = Roles(segment), Rewriter(segment)
-    totals = {tv: roles.sides_of(tv) for tv in roles.reductions if not roles.is_whole(tv)}
+    totals = {tv: roles.sides_of(tv) for tv in roles.reductions if not roles.is_resident(tv)}
     builders = {sides: _Parts(new, sides, roles, config) for sides in dict.fromkeys(totals.values())}
 
     def finish(new: Rewriter, total: TensorView) -> TensorView | None:

@@ -14,7 +14,6 @@ from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.target.atoms import mma_instructions
 from tilefuse.scheduler.analysis.access import evaluate, is_transparent, volume
 from tilefuse.scheduler.analysis.contraction import is_matrix_product, own_axes
 from tilefuse.scheduler.passes.conjugates import is_conjugate
@@ -46,12 +45,7 @@ def _fits(mma: TensorView, options: Options) -> bool:
     runs = [view.run * part.bytes for view in views if isinstance(view, Unfold)]
     fills_rows = all(run % SWIZZLE_WIDTHS_BYTES[0] == 0 for run in runs)
     is_allowed = part is not DataType.Float or options.allow_tf32
-    return (
-        is_allowed
-        and bool(mma_instructions(mma.fusion.gpu, part, part))
-        and fills_rows
-        and is_matrix_product(mma)
-    )
+    return is_allowed and bool(mma.fusion.gpu.mma_atoms(part, part)) and fills_rows and is_matrix_product(mma)
 
 
 def _pays(mma: TensorView, sizes: SizeClass) -> bool:

@@ -155,7 +155,7 @@ def suits_producer(tiles: Tiles, problem: Problem) -> bool:
     is_wide = all(lie.vector * problem.dtype.bytes == VECTOR_BYTES for lie in problem.lies)
     is_usual = tiles.depth * problem.dtype.bytes == DEPTH_BYTES and max(tiles.block) <= CONSUMER_THREADS
     return (
-        problem.gpu.is_hopper
+        problem.gpu.features.has_warp_specialization
         and is_wide
         and is_usual
         and tiles.threads == CONSUMER_THREADS

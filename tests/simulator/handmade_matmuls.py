@@ -29,7 +29,7 @@ from tilefuse.codegen import kernel_ir as ir
 from tilefuse.codegen import ptx
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
-from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.atoms import WGMMA, MmaAtom
 
 A, B, C = (in_global(name, F16) for name in "abc")
 
@@ -103,7 +103,7 @@ def hopper(m, n, k, cluster=1, without=""):
             steps,
             keep("full wait", call(ptx.BarrierWait(), ref(full, slot), lap)),
             keep("wgmma fence", call(ptx.WgmmaFence())),
-            loop(j, 4, call(ptx.Wgmma(MmaInstruction(64, 128, 16, F16, F16)), ref(acc), da, db, i + j)),
+            loop(j, 4, call(ptx.Wgmma(MmaAtom(64, 128, 16, F16, F16, WGMMA)), ref(acc), da, db, i + j)),
             call(ptx.WgmmaCommit()),
             keep("wait before release", call(ptx.WgmmaWait(1))),
             when(algebra.less(0, i), release(i - 1)),
@@ -191,7 +191,7 @@ def ampere(m, n, k, without=""):
         return [copies, call(ptx.CpAsyncCommit())]
 
     def multiply(kk):
-        mma, ldmatrix = ptx.MmaSync(MmaInstruction(16, 8, 16, F16, F16)), ptx.LoadMatrix(4)
+        mma, ldmatrix = ptx.MmaSync(MmaAtom(16, 8, 16, F16, F16)), ptx.LoadMatrix(4)
         a_line, b_line = WARP // 2 * 64 + LANE % 16, WARP % 2 * 64 + LANE // 16 * 8 + LANE % 8
         return [
             [

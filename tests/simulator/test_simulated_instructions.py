@@ -33,7 +33,7 @@ from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import SimulationError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
-from tilefuse.fusion.target.atoms import MmaInstruction
+from tilefuse.fusion.target.atoms import WGMMA, MmaAtom
 
 INDEX = Var("i")
 
@@ -92,7 +92,7 @@ def accumulator_fragments(matrix):
     ],
 )
 def test_mma_sync(dtype, m, k):
-    mma = MmaInstruction(m, 8, k, dtype, dtype)
+    mma = MmaAtom(m, 8, k, dtype, dtype)
     a, b = small_integers((m, k), dtype.numpy), small_integers((8, k), dtype.numpy, 1)
     c = small_integers((m, 8), mma.accumulator.numpy, 2)
     ga, gb, gd = in_global("a", dtype), in_global("b", dtype), in_global("d", mma.accumulator)
@@ -128,7 +128,7 @@ def shared_image(matrix, width, transposed):
     ],
 )
 def test_wgmma(dtype, a_from, transpose_b, width):
-    mma = MmaInstruction(64, 32 if width < 64 else 64, 32 // dtype.bytes, dtype, dtype)
+    mma = MmaAtom(64, 32 if width < 64 else 64, 32 // dtype.bytes, dtype, dtype, WGMMA)
     a, b = small_integers((64, mma.k), dtype.numpy), small_integers((mma.n, mma.k), dtype.numpy, 1)
     (a_image, a_fields), (b_image, b_fields) = (
         shared_image(a, width, a_from == "M-major"),

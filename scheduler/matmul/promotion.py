@@ -1,4 +1,4 @@
-"""Sums of 8-bit floats, which tensor cores keep to 13 bits, and whose blocks along K may have scales.
+"""Accumulator promotion, for sums of 8-bit floats, which tensor cores keep to 13 bits, and for block scales.
 
 Each step along K starts from zero. Ordinary instructions scale its sum and add it to the float32 accumulator,
 while another warpgroup has the tensor cores.
@@ -11,8 +11,9 @@ from tilefuse.fusion.ir.nodes import BlockScales, IndexMap, MmaOp, Pointwise, Re
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
+from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.layouts import fragment
-from tilefuse.scheduler.matmul.config import WARP_ROWS, Config
+from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.tiling import Tiles
 
 
@@ -53,11 +54,11 @@ def place_partial(
     """
     scales = _scale_sums(partial, acc)
     units, blocks = (
-        [axis for axis in axes if axis in acc.loop] for axes in (tiles.units, [tiles.blocks_of_rows])
+        [axis for axis in axes if axis in acc.loop] for axes in (tiles.mma_warps, [tiles.blocks_of_rows])
     )
     acc.reorder([k_tile, *units, *blocks, tiles.rows, tiles.columns])  # [k_tile, units, i, rows, columns]
     acc.parallelize(dict.fromkeys(blocks, P.Unroll))
-    innermost = [k_tile, *units, *blocks * config.is_hopper][-1]
+    innermost = [k_tile, *units, *blocks * config.atom.is_async][-1]
     partial.inline_at(acc, innermost)
     rows, columns = tiles.rows.extent.lo, tiles.columns.extent.lo
     acc.distribute([tiles.rows, tiles.columns], fragment(rows, columns, warps=rows // WARP_ROWS))

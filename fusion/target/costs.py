@@ -1,0 +1,85 @@
+"""The constants of the cost models. The defaults come from an H200, unless a comment says otherwise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FittedMmaCosts:
+    """The tensor-core constants that `benchmarks/fit_cost_model.py` fits.
+
+    Each is in microseconds, for one unit of what its comment names. 16-bit operands are the unit of MMA work.
+    """
+
+    start: float = 2.29  # kernel
+    cluster_start: float = 0.0949  # kernel with clusters
+    stream_start: float = 0.0895  # kernel with a stream
+    mma: float = 0.355  # 2^20 multiply-adds on one SM, at full clock
+    smem: float = 0.00623  # KiB that the tensor cores read from shared memory
+    feed: float = 0.00416  # KiB that one SM receives
+    step: float = 0.13  # iteration of the main loop with two boxes, at least
+    latency: float = 1.59  # trip to memory, which a ring's stages share
+    stall: float = 0.00039  # row of a box past the edge, where memory sets the pace
+    tile: float = 0.291  # tile of a block, beside its main loop
+    store: float = 0.0153  # KiB that an epilogue stores or loads
+    arithmetic: float = 0.00999  # 1024 operations of an epilogue
+    share: float = 1.75  # exchange of partial sums
+    second_kernel: float = 3.27  # kernel that adds up partial sums
+    gather: float = 0.0132  # KiB of partial sums that one SM moves
+    l2: float = 0.0714  # MiB from the L2
+    power_mma: float = 0.0161  # 2^20 multiply-adds on each SM, at the power limit
+    power_smem: float = 0.00351  # KiB read from shared memory on each SM
+    power_l2: float = 0.0154  # MiB from the L2
+    # Pure numbers.
+    memory: float = 0.795  # the time that memory takes, relative to its rated bandwidth
+    power_memory: float = 0.964  # the same at the power limit
+    idle: float = 0.442  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
+    split_lines: float = 2.35  # L2 traffic of rows that straddle cache lines, relative to aligned ones
+    split_stores: float = 1.31
+    short_stores: float = 1.5  # the same for each halving of a store's rows
+    coupling: float = 0.214  # extra time for memory traffic that all blocks of a cluster wait for
+    l2_share: float = 0.424  # of the L2 that holds operands from one wave to the next
+    sharpness: float = 13.5  # the p of the p-norm that stands in for the slowest of several limits
+
+
+@dataclass(frozen=True)
+class MeasuredMmaCosts:
+    """The tensor-core constants that were each measured alone, for work that the fit does not sample."""
+
+    l2_bytes: int = 60 << 20  # of the card that the fit ran on
+
+    # Microseconds. A row of a TMA box past the tensor's edge costs from nothing to twice `overhang`, for no
+    # cause that the shape shows. A fit would average that away, and choose the kernels that risk it.
+    overhang: float = 0.0022
+    im2col_row: float = 0.0014  # more for each row of an im2col box, however short
+    prologue_op: float = 1 / (128 * 1700)  # one operation on one element, on one SM
+    drain: float = 0.1  # from a step's last MMA to the first of the next, where they cannot overlap
+    cluster_wait: float = 0.6  # for the other blocks of a cluster to send their parts of a row
+
+    # Slowdowns.
+    direct_load: float = 3.5  # an epilogue's own loads against its stores, for each byte
+    spill: float = 1.2  # an epilogue beside 192 accumulators
+    reread: float = 1.5  # several passes that each load one matrix, on an H100
+    mma_sync: float = 1.7  # against wgmma, on one SM
+    promotion: tuple[float, ...] = (1.7, 1.12)  # with one and with two warpgroups; more hide it all
+    column_scales: float = 1.4  # accumulator promotion that loads a scale for each column
+    short_rows: float = 1.05  # 8-bit operands in steps of half a cache line
+    lockstep: float = 1.04  # blocks that hold a row together, and so wait for each other's loads
+    lockstep_per_block: float = 0.0125
+    lockstep_one_consumer: float = 1.1
+    lockstep_direct_loads: float = 1.08
+
+    # Amounts of other work that take as long.
+    barrier_depth: float = 3.4  # float64 terms along K, for a step's barrier
+    shuffle_ops: int = 4  # operations on each element of a warp's 16 rows, to reduce them across lanes
+    reduction_waits: float = 0.2  # cluster waits, for a reduction that one warp cannot finish
+    exchange_waits: float = 0.3  # more of those, if it passes through shared memory
+
+
+@dataclass(frozen=True)
+class Costs:
+    launch_microseconds: float = 2.5  # until a kernel's first loads have arrived, and after its last stores
+    share_of_bandwidth: float = 0.85  # that a memory-bound kernel reaches
+    fitted: FittedMmaCosts = FittedMmaCosts()
+    measured: MeasuredMmaCosts = MeasuredMmaCosts()
