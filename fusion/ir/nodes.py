@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import FailedAssertion, Location
@@ -216,6 +216,13 @@ class Reduction:
 
     function: str
     operands: tuple[TensorView]
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(Reduction):
+    """Reduces each tile of a product by itself, along one last axis for each of `sides` (0 is M, 1 is N)."""
+
+    sides: tuple[Literal[0, 1], ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, cast
 
 from tilefuse.fusion.errors import DefinitionError, ScheduleError
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import Expr, Index
+from tilefuse.fusion.index.expr import ZERO, Expr, Index
 from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, rebuild
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, Pointwise, rebuild
 from tilefuse.fusion.ir.operators import SPLIT_ADVICE, is_being_defined
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
@@ -335,17 +335,22 @@ class Primitives:
         """Return a copy of this tensor, which its consumers (or just those given) read from now on."""
         tv = self._tv
         _require(how, Copy)
-        if not tv.consumers:
-            raise ScheduleError(
-                f"Cannot cache after {tv.name}: nothing reads it. For an output, use cache_before()."
-            )
-        readers = tv.consumers if consumers is None else list(consumers)
-        if not readers or not set(tv.consumers).issuperset(readers):
-            raise ScheduleError(f"Cannot cache after {tv.name} for {readers}. Name some of {tv.consumers}.")
+        readers = self._readers(consumers, "cache after")
         name = name or f"{tv.name}_cache"
         cache = tv.fusion.add(CopyOp(how, (tv,)), tv.extents, tv.dtype, name=name, location=tv.location)
         tv.fusion.redirect(tv, cache, readers)
         return cache
+
+    def _readers(self, consumers: Iterable[TensorView] | None, verb: str) -> list[TensorView]:
+        tv = self._tv
+        if not tv.consumers:
+            raise ScheduleError(
+                f"Cannot {verb} {tv.name}: nothing reads it. For an output, use cache_before()."
+            )
+        readers = tv.consumers if consumers is None else list(consumers)
+        if not readers or not set(tv.consumers).issuperset(readers):
+            raise ScheduleError(f"Cannot {verb} {tv.name} for {readers}. Name some of {tv.consumers}.")
+        return readers
 
     def cache_before(self, how: Copy = Copy.Plain, *, name: str | None = None) -> TensorView:
         """Return a new tensor that takes over this one's definition. This one becomes a copy of it."""
@@ -357,6 +362,49 @@ class Primitives:
         cache = tv.fusion.add(tv.definition, tv.extents, tv.dtype, name=name, location=tv.location)
         tv.fusion.define(tv, CopyOp(how, (cache,)))
         return cache
+
+    def widen(self) -> TensorView:
+        """Return a tensor with this one's values in the compute type. This one then narrows them again."""
+        tv = self._tv
+        if tv.dtype is tv.dtype.compute:
+            raise ScheduleError(
+                f"Cannot widen {tv.name}: {tv.dtype.name} is a compute type. Use cache_before()."
+            )
+        wide = (
+            Builder(tv.fusion).like(tv).apply("convert", self.cache_before(name=tv.name), to=tv.dtype.compute)
+        )
+        tv.fusion.define(tv, Pointwise("convert", (wide,)))
+        return wide
+
+    def merge_axes(
+        self, groups: Sequence[Sequence[int]], *, consumers: Iterable[TensorView] | None = None
+    ) -> TensorView:
+        """Return a view with one axis for each group of places in `.axes`, merged in row-major order.
+
+        The consumers (or just those given) read the view from now on, so a cache of it has the merged axes.
+        """
+        tv, readers = self._tv, self._readers(consumers, "merge the axes of")
+        listed, places = [d for group in groups for d in group], range(len(tv.axes))
+        if sorted(listed) != [d for d in places if d in listed or tv.extents[d] != 1]:
+            raise ScheduleError(
+                f"Cannot merge the axes {groups} of {tv!r}. List each one that is longer than 1, once."
+            )
+        strides = [algebra.row_major_strides(tv.extents[d] for d in group) for group in groups]
+
+        def apart(*index: Expr) -> list[Expr]:
+            element: list[Expr] = [ZERO] * len(places)
+            for i, group, steps in zip(index, groups, strides, strict=True):
+                for d, step in zip(group, steps, strict=True):
+                    element[d] = i // step % tv.extents[d]
+            return element
+
+        def together(*element: Expr) -> list[Expr]:
+            return [algebra.dot((element[d] for d in g), s) for g, s in zip(groups, strides, strict=True)]
+
+        new = Builder(tv.fusion)
+        merged = new.view(tv, [algebra.multiply(*(tv.extents[d] for d in group)) for group in groups], apart)
+        tv.fusion.redirect(tv, new.view(merged, tv.extents, together), readers)
+        return merged
 
     def set_memory_type(self, memory: MemoryType) -> None:
         _require(memory, MemoryType)

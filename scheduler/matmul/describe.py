@@ -11,8 +11,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Unstaged, mma_of
 from tilefuse.fusion.ir.scalars import CONVERSIONS, FLOAT_ONLY
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice
-from tilefuse.scheduler.analysis.access import is_load
+from tilefuse.fusion.ir.traverse import backward_slice, is_load
 from tilefuse.scheduler.analysis.online_reductions import online_form
 from tilefuse.scheduler.matmul.operands import contiguous_axis, fastest_atom, operand_layout
 from tilefuse.scheduler.matmul.problem import Epilogue, EpilogueReduction, Load, Mainloop, Operands, Problem

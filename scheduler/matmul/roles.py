@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Staged, Tiled, mma_of
+from tilefuse.fusion.ir.nodes import Partial, Pointwise, Reduction, Staged, Tiled, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_load, is_view, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
@@ -51,13 +51,6 @@ class ReducedOutput:
 
     tv: TensorView
     sides: tuple[Side, ...]  # that it does not span
-
-
-@dataclass(frozen=True, eq=False)
-class Partial(Reduction):
-    """Reduces parts of these sides of the accumulator, along one last axis for each."""
-
-    sides: tuple[Side, ...]
 
 
 def _is_partial(tv: TensorView) -> bool:

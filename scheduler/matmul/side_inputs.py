@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass, replace
 
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ZERO, Expr
+from tilefuse.fusion.index.expr import ZERO
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Copy, Element, IndexMap, Pointwise, View, broadcast_index, rebuild
+from tilefuse.fusion.ir.nodes import Copy, Element, Pointwise, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
@@ -76,33 +76,11 @@ def _merges(roles: Roles, tv: TensorView, op: TensorView) -> list[list[int]] | N
     return merges if m != 0 and m != 1 and n == 1 and fits_tma else None
 
 
-def _as_matrix(side: SideInput, mma: TensorView) -> tuple[TensorView, TensorView]:
-    """The input over the accumulator's axes, and the view of that which the ops read from now on."""
-    tv, merges, fusion = side.tv, side.merges, mma.fusion
-    assert merges is not None
-    steps = [algebra.row_major_strides(tv.extents[d] for d in places) for places in merges]
-
-    def digits(*index: Expr) -> list[Expr]:
-        element: list[Expr] = [ZERO] * len(tv.axes)
-        for i, places, strides in zip(index, merges, steps, strict=True):
-            for d, stride in zip(places, strides, strict=True):
-                element[d] = i // stride % tv.extents[d]
-        return element
-
-    def numbers(*element: Expr) -> list[Expr]:
-        return [algebra.dot((element[d] for d in places), s) for places, s in zip(merges, steps, strict=True)]
-
-    matrix = fusion.add(View((tv,), IndexMap.build(mma.extents, digits)), mma.extents, tv.dtype)
-    back = fusion.add(View((matrix,), IndexMap.build(tv.extents, numbers)), tv.extents, tv.dtype)
-    for op in side.ops:
-        assert op.definition is not None
-        fusion.define(op, rebuild(op.definition, [back if x is tv else x for x in op.operands]))
-    return matrix, back
-
-
 def prefetch(side: SideInput, roles: Roles, tile: IterDomain) -> tuple[TensorView, SideInput]:
     """Have TMA load a tile of the input to shared memory. Returns that, and the input as read from there."""
-    matrix, back = _as_matrix(side, roles.mma)
+    assert side.merges is not None
+    matrix = side.tv.merge_axes(side.merges, consumers=side.ops)  # it has the accumulator's axes
+    (back,) = matrix.consumers
     shared = matrix.cache_after(Copy.Tma, name=f"{side.tv.name}_smem")
     shared.set_memory_type(MemoryType.Shared)
     rows, columns = roles.inline_in_tile(shared, tile)

@@ -65,15 +65,9 @@ def k_steps(roles: Roles, config: Config) -> Expr:
 
 
 def _widened(tv: TensorView) -> TensorView:
-    """A rounded value is held in its compute type: narrow ones could not take the accumulator's place."""
-    if tv.dtype is tv.dtype.compute or not (
-        isinstance(op := tv.definition, Pointwise) and op.function == "cast"
-    ):
-        return tv
-    rounded = tv.cache_before(name=tv.name)
-    wide = tv.fusion.add(Pointwise("convert", (rounded,)), tv.extents, tv.dtype.compute, name=tv.name)
-    tv.fusion.define(tv, Pointwise("convert", (wide,)))
-    return wide
+    """The tensor to hold for `tv`. A rounded one could not take the accumulator's place in a narrow type."""
+    is_rounded = isinstance(op := tv.definition, Pointwise) and op.function == "cast"
+    return tv.widen() if is_rounded and tv.dtype is not tv.dtype.compute else tv
 
 
 def _hold(roles: Roles) -> list[TensorView]:

@@ -14,7 +14,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr
 from tilefuse.fusion.ir.builder import reduced_places
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import IndexMap, Iota, Number, Reduction, Tiled
+from tilefuse.fusion.ir.nodes import IndexMap, Iota, Number, Partial, Reduction, Tiled
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import COMPARISONS, identity
 from tilefuse.fusion.ir.tensor import TensorView
@@ -24,7 +24,7 @@ from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.analysis.layouts import padded_layout
 from tilefuse.scheduler.analysis.online_reductions import OnlineReduction, online_form
 from tilefuse.scheduler.matmul.config import Config
-from tilefuse.scheduler.matmul.roles import Partial, Roles, Side
+from tilefuse.scheduler.matmul.roles import Roles, Side
 
 
 @dataclass(frozen=True)

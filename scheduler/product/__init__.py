@@ -5,11 +5,11 @@ A block streams tiles of both operands through shared memory, and each thread su
 
 from __future__ import annotations
 
-from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, Pointwise
 from tilefuse.scheduler.analysis.access import evaluate, volume
 from tilefuse.scheduler.matmul.params import MatmulParams
+from tilefuse.scheduler.passes.pipeline import checked
+from tilefuse.scheduler.passes.separate_sums import separate_sums
 from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.product.axes import Axes
 from tilefuse.scheduler.product.recipe import schedule
@@ -32,21 +32,4 @@ class ProductScheduler(Scheduler[Tiles]):
         return choose(problem, params or MatmulParams())
 
     def stages(self, choice: Tiles) -> Stages:
-        return Stages(KernelPlan(self.segment, _schedule, choice))
-
-
-def _schedule(fusion: Fusion, choice: Tiles) -> None:
-    _set_sums_apart(fusion)
-    schedule(fusion, choice)
-
-
-def _set_sums_apart(fusion: Fusion) -> None:
-    """Have the epilogue read the sums plus zero, which the compiler cannot drop.
-
-    Sums that are stored as a vector must lie in neighbouring registers, whose banks are then those of the
-    operands that they meet. On an H200 that costs a float32 product up to 7%.
-    """
-    (mma,) = fusion.mmas
-    if mma.dtype is DataType.Float:
-        copy, zero = mma.cache_after(name="sums"), fusion.add(Constant(0.0), (), mma.dtype)
-        fusion.define(copy, Pointwise("add", (mma, zero)))
+        return Stages(KernelPlan(checked("separate_sums", separate_sums(self.segment)), schedule, choice))

@@ -35,6 +35,7 @@ def times(x, scale):
         *((arch, (M, 4), (4, 2), None) for arch in ARCHS),
         ("sm_90a", (1, 1), (4, N), MatmulParams(cta_tile=(64, 64, 64), split_k=2)),
         ("sm_90a", (M, 4), (1, 2), MatmulParams(split_k=3, split_k_mode="parallel")),
+        ("sm_90a", (M, 4), (4, 2), MatmulParams(split_k=5, split_k_mode="parallel")),
     ],
 )
 def test_scales(device, arch, of_a, of_b, params):
