@@ -65,6 +65,25 @@ def test_no_modules_import_each_other_but_for_annotations():
     assert [group for group in nx.strongly_connected_components(graph) if len(group) > 1] == []
 
 
+def graph_edits(path):
+    """The lines that use the Builder, or call `add`, `define` or `redirect` of a fusion."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        match node:
+            case ast.Name("Builder") | ast.Attribute(attr="Builder" | "define" | "redirect"):
+                yield node.lineno
+            case ast.Call(ast.Attribute(owner, "add"), [_, _, _, *_]) if ast.unparse(owner) != "algebra":
+                yield node.lineno  # a set's `add` takes one argument, and a fusion's at least three
+
+
+def test_schedulers_change_a_graph_only_through_primitives():
+    scheduler = ROOT / "scheduler"
+    edits = {path.relative_to(scheduler): list(graph_edits(path)) for path in scheduler.rglob("*.py")}
+    assert any(lines for path, lines in edits.items() if path.parts[0] == "passes")
+    assert {
+        path: lines for path, lines in edits.items() if lines and path.parts[0] not in ("passes", "segment")
+    } == {}
+
+
 def test_a_wheel_built_from_the_sdist_runs_beside_a_users_own_modules(tmp_path):
     pytest.importorskip("build")
     checkout, installed, home = (tmp_path / name for name in ("checkout", "installed", "home"))
