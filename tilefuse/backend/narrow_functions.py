@@ -11,7 +11,6 @@ from typing import Any
 from tilefuse.fusion import ops
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops import build
 
 _NARROW = (DataType.Half, DataType.BFloat16)
 _LINEAR_BELOW = 2.0**-6  # there tanh(x) is x to 13 bits, while the difference from 1 loses digits
@@ -24,7 +23,7 @@ _LOG_ODDS = (1.5947937, 0.073969509, -0.00058360646, -2.2373367e-05, 8.0013317e-
 def tanh(x: TensorView) -> TensorView:
     if x.dtype not in _NARROW:
         return ops.tanh(x)
-    wide = build.convert(x, DataType.Float)  # so that neither a cut nor the comparison rounds anything
+    wide = ops.cast(x, DataType.Float)  # so that neither a cut nor the comparison rounds anything
     return ops.where(ops.abs(wide) < _LINEAR_BELOW, wide, ops.sigmoid(wide * 2) * 2 - 1)
 
 
