@@ -227,7 +227,7 @@ def run(row):
 
 
 def main():
-    known = [*reversed(models.WORKLOADS), *ROWS]
+    known = [*ROWS, *models.WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(known))
     parser.add_argument("--jobs", type=int, default=1, help="how many rows run at once, and share the cores")
