@@ -182,7 +182,9 @@ class _Frame:
         for node in nodes:
             node = node.owner if isinstance(node, _Method) else node
             self._state.escape(self._remember(node), is_deep=is_deep)
-            self._recent |= {id(result.value): result for result in self._state.results(node)}
+            self._recent |= {
+                id(result.value): result for result in (*self._state.results(node), *self._state.items(node))
+            }
         if any(libraries.reflects(node.value) for node in nodes):
             self._reflects = True
         if self._reflects:
@@ -198,6 +200,9 @@ class _Frame:
             stack.append(Node(each.argval))
         elif name.startswith("LOAD_FAST") and name != "LOAD_FAST_AND_CLEAR":
             stack += map(self._local, each.argval if isinstance(each.argval, tuple) else [each.argval])
+        elif name == "STORE_FAST_LOAD_FAST":
+            (stored, loaded), (top,) = each.argval, self._pop(1)
+            stack.append(top if stored == loaded else self._local(loaded))
         elif name == "LOAD_DEREF":
             stack.append(self._free(each.argval, only_counts))
         elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
