@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import networkx as nx
 
 from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import MmaOp, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
+
+# Computing a longer chain of ops again costs more than writing its value and reading it back.
+MAX_RECOMPUTED_DEPTH = 64
 
 
 def volume(tv: TensorView) -> int:
@@ -24,7 +29,7 @@ def _product_operands(tensors: Collection[TensorView]) -> set[TensorView]:
 
 
 def saved_tensors(
-    fusion: Fusion, results: Sequence[TensorView], gradients: Collection[TensorView]
+    fusion: Fusion, results: Sequence[TensorView], gradients: Collection[TensorView], sizes: Mapping[Var, int]
 ) -> list[TensorView]:
     """The fewest bytes from which backward follows without repeating a reduction or a product.
 
@@ -38,6 +43,7 @@ def saved_tensors(
     flow: nx.DiGraph[Any] = nx.DiGraph()  # an edge without a capacity cannot be cut
     flow.add_nodes_from(["forward", "backward"])
     tensors = [tv for tv in fusion.tensors if tv in needed]
+    depths: dict[TensorView, int] = {}
     for tv in tensors:
         if tv not in forward:
             flow.add_edges_from(((x, "read"), "backward") for x in tv.operands if x in forward)
@@ -46,9 +52,14 @@ def saved_tensors(
         flow.add_edge((tv, "made"), (tv, "read"))
         if tv in given or not (isinstance(tv.definition, View) or tv.from_scalars):
             flow.edges[(tv, "made"), (tv, "read")]["capacity"] = (
-                volume(tv) * tv.dtype.bits * (1 if tv in given else 2)
+                math.prod(algebra.evaluate(extent, sizes) for extent in tv.extents)
+                * tv.dtype.bits
+                * (1 if tv in given else 2)
             )
-        if tv.memory is not None or tv.reduction_axes or (tv in loaded and tv.operands):
+        depths[tv] = max((depths[x] for x in tv.operands), default=0) + (not is_view(tv))
+        is_deep = depths[tv] > MAX_RECOMPUTED_DEPTH and not tv.from_scalars
+        if tv.memory is not None or tv.reduction_axes or (tv in loaded and tv.operands) or is_deep:
+            depths[tv] = 0
             flow.add_edge("forward", (tv, "made"))
     _, (early, _) = nx.minimum_cut(flow, "forward", "backward")
     cut = {tv for tv in tensors if (tv, "made") in early and (tv, "read") not in early and tv.operands}

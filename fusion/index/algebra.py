@@ -426,7 +426,8 @@ def substitute(e: Expr, values: Mapping[Var, Expr]) -> Expr:
     """Replace variables, all at once, and simplify."""
     if not e.args:
         return values.get(e, e) if isinstance(e, Var) else e
-    replaced = frozenset(values)  # two sets are compared without hashing anything again
+    # Two sets are compared without hashing anything again.
+    replaced = frozenset(values if len(values) <= 8 else (var for var in e.vars if var in values))
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:

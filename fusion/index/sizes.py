@@ -44,7 +44,9 @@ class Sizes:
         self.hints: dict[Var, int] = {}
         self.derived: dict[Var, Expr] = {}  # each in terms of the input symbols and of those before it
         self.substitution: dict[Var, Expr] = {}  # no replacement holds a variable that is itself replaced
-        self.guards: list[Expr] = []
+        self.guards: dict[Expr, None] = {}
+        self._stands_in: dict[Var, set[Var]] = {}  # for each variable, those whose replacement holds it
+        self._named: dict[Expr, Var] | None = {}  # the derived sizes by resolved definition, unless outdated
 
     def symbol(self, name: str, hint: int | None, *, lo: int = 2) -> Var:
         var = Var(name, lo=lo)
@@ -95,9 +97,12 @@ class Sizes:
         if choices:
             # The older of two variables stays, so that sizes keep the names of the first input.
             var, value = max(choices, key=lambda choice: choice[0].key)
-            for other, replacement in self.substitution.items():
-                self.substitution[other] = algebra.substitute(replacement, {var: value})
-            self.substitution[var] = value
+            replaced = {var, *self._stands_in.pop(var, ())}
+            for other in replaced:
+                self.substitution[other] = algebra.substitute(self.substitution.get(other, var), {var: value})
+            for part in value.vars:
+                self._stands_in.setdefault(part, set()).update(replaced)
+            self._named = None
         return True
 
     def extent(self, e: Index) -> Expr:
@@ -109,12 +114,14 @@ class Sizes:
         if hint is not None and hint < 2:
             self._guard(algebra.equal(e, hint))
             return Const(hint)
-        for var, definition in self.derived.items():
-            if self.resolve(definition) == e:
-                return self.resolve(var)
-        var = self.symbol(f"size{len(self.derived)}", hint)
-        self.derived[var] = e
-        return var
+        if self._named is None:
+            self._named = {
+                self.resolve(definition): var for var, definition in reversed(self.derived.items())
+            }
+        if e not in self._named:
+            self._named[e] = var = self.symbol(f"size{len(self.derived)}", hint)
+            self.derived[var] = e
+        return self.resolve(self._named[e])
 
     def complete(self, values: Mapping[Var, int]) -> dict[Var, int] | None:
         """The values of the input symbols, with the derived sizes added. None if a guard fails."""
@@ -128,5 +135,5 @@ class Sizes:
         return known if all(algebra.evaluate(guard, known) for guard in self.guards) else None
 
     def _guard(self, condition: Expr) -> None:
-        if condition != 1 and condition not in self.guards:
-            self.guards.append(condition)
+        if condition != 1:
+            self.guards[condition] = None

@@ -33,7 +33,7 @@ class Fusion:
         self.count = 0  # of the tensors that have been added
         self.revision = 0  # counts the changes to the graph, for those who remember facts about it
         self._consumers: dict[TensorView, dict[TensorView, None]] = {}  # in the order of definition
-        self._is_in_order = True  # whether each tensor was added after its operands
+        self.is_in_order = True  # whether each tensor was added after its operands
         self._sorted: list[TensorView] | None = None
         # What a schedule adds for the kernel as a whole.
         self.gpu: Gpu = typical_gpu("sm_90a")
@@ -85,7 +85,7 @@ class Fusion:
         tv.definition = definition
         for operand in tv.operands:
             self._consumers[operand][tv] = None
-            self._is_in_order &= operand.serial < tv.serial
+            self.is_in_order &= operand.serial < tv.serial
 
     def redirect(self, old: TensorView, new: TensorView, readers: Iterable[TensorView]) -> None:
         """Has these consumers of `old` read `new` instead. This is for the primitives alone."""
@@ -106,7 +106,7 @@ class Fusion:
     @property
     def tensors(self) -> list[TensorView]:
         """Every tensor, operands first, and otherwise in the order of definition."""
-        if self._is_in_order:
+        if self.is_in_order:
             return list(self._consumers)
         if self._sorted is None:
             self._sorted = self._sort()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from tilefuse.fusion.dtypes import DataType
@@ -126,7 +127,9 @@ def cat(tensors: Sequence[TensorView], dim: int = 0) -> TensorView:
     if len(pieces) == 1:
         return build.convert(pieces[0], dtype)
     lengths = [x.extents[dim] for x in pieces]
-    *starts, total = (sizes.extent(algebra.add(*lengths[:i])) for i in range(len(pieces) + 1))
+    *starts, total = itertools.accumulate(
+        lengths, lambda start, length: sizes.extent(start + length), initial=algebra.expr(0)
+    )
     shape = [total if d == dim else extent for d, extent in enumerate(build.extents(first))]
     placed = [
         _place(x, shape, [start if d == dim else ZERO for d in range(len(shape))])

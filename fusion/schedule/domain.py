@@ -19,10 +19,7 @@ class IterDomain:
         self.name = name
         self.is_reduction = is_reduction
         self.var = Var(name, self.extent)
-
-    @property
-    def is_broadcast(self) -> bool:
-        return self.extent == 1
+        self.is_broadcast = self.extent == 1
 
     @property
     def index(self) -> Expr:

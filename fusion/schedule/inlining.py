@@ -74,10 +74,14 @@ def elements_read(
 
     The paths between them may lead through any tensor but a reduction.
     """
-    # Stopping at reductions keeps planning linear in the size of a model.
-    between = {
-        tv for tv in forward_slice([producer], lambda tv: bool(tv.reduction_axes)) if not tv.reduction_axes
-    }
+    last = consumer.serial if consumer.fusion.is_in_order else consumer.fusion.count
+
+    def ends_path(tv: TensorView) -> bool:
+        return (
+            bool(tv.reduction_axes) or tv.serial > last
+        )  # or a residual stream would make planning quadratic
+
+    between = {tv for tv in forward_slice([producer], ends_path) if not ends_path(tv)}
     stack, seen = [(consumer, index)], set()
     found: set[tuple[Expr, ...] | None] = set()
     while stack and len(found) < 2:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -46,6 +46,10 @@ class Reshaping:
 
 def _reshaping(place: Mapping[IterDomain, Expr], long: list[IterDomain]) -> Reshaping | None:
     """None unless the axes `long` visit each position of the place once."""
+    own: dict[Expr, IterDomain] = {axis.var: axis for axis in long}
+    direct = {axis: [own[i]] for axis, i in place.items() if i in own and own[i].extent == axis.extent}
+    if len(direct) == len(place) == len(set(place.values())) == len(long):  # as for most tensors
+        return Reshaping({}, direct)
     periods = {
         node.a: node.b for i in place.values() for node in i.walk() if isinstance(node, Mod | FloorDiv)
     }
@@ -80,6 +84,7 @@ class AccumulatorMap:
         self._mma = mma
         self._roots: dict[TensorView, Place] = {}  # products and reductions: reads do not pass through them
         self._places: dict[tuple[TensorView, int, int], Place | None] = {}
+        self._reshapings: dict[Hashable, Reshaping | None] = {}
         self.add_product(mma)
 
     @staticmethod
@@ -158,8 +163,11 @@ class AccumulatorMap:
 
     def reshaping(self, tv: TensorView) -> Reshaping | None:
         """None unless `tv` has one element for each position on the axes that it spans."""
-        place = self.place(tv)
-        return None if place is None else _reshaping(place, long_axes(tv.logical))
+        if (place := self.place(tv)) is None:
+            return None
+        if (key := (tv, *place.items())) not in self._reshapings:
+            self._reshapings[key] = _reshaping(place, long_axes(tv.logical))
+        return self._reshapings[key]
 
     def is_in_place(self, tv: TensorView) -> bool:
         """Whether the tensor reads each element of the product once, so that an epilogue can compute it."""

@@ -15,31 +15,35 @@ def _padding(found: Resolved) -> list[object]:
     return [(view.valid_at(index), view.fill) for view, index in found.views if view.valid is not None]
 
 
-def _are_one_value(a: TensorView, i: Element, b: TensorView, j: Element, depth: int = DEEPEST) -> bool:
-    sources = beneath(a, is_view), beneath(b, is_view)
-    is_computed = all(isinstance(tv.definition, Constant | Pointwise) for tv in sources)
-    if a.dtype is not b.dtype or not (sources[0] is sources[1] or is_computed):
-        return False
+def _have_one_origin(a: TensorView, b: TensorView, depth: int = DEEPEST) -> bool:
+    """Whether the same ops compute both from the same tensors. This is quick, as it ignores positions."""
+    a, b = beneath(a, is_view), beneath(b, is_view)
+    if a is b or a.dtype is not b.dtype:
+        return a is b
+    match a.definition, b.definition:
+        case Constant(x), Constant(y):
+            return repr(x) == repr(y)
+        case Pointwise(f, xs), Pointwise(g, ys) if f == g and depth:
+            return all(_have_one_origin(x, y, depth - 1) for x, y in zip(xs, ys, strict=True))
+    return False
+
+
+def _read_alike(a: TensorView, i: Element, b: TensorView, j: Element) -> bool:
+    """Whether these elements of two tensors with one origin come from the same positions."""
     first, second = resolve(a, i), resolve(b, j)
     if _padding(first) != _padding(second):
         return False
     if first.base is second.base:
         return first.index == second.index
-    match first.base.definition, second.base.definition:
-        case Constant(x), Constant(y):
-            return repr(x) == repr(y)
-        case Pointwise(f, xs), Pointwise(g, ys) if f == g and depth:
-            return all(
-                _are_one_value(
-                    x, broadcast_index(x, first.index), y, broadcast_index(y, second.index), depth - 1
-                )
-                for x, y in zip(xs, ys, strict=True)
-            )
-    return False
+    pairs = zip(first.base.operands, second.base.operands, strict=True)
+    return all(
+        _read_alike(x, broadcast_index(x, first.index), y, broadcast_index(y, second.index)) for x, y in pairs
+    )
 
 
 def _are_one_matrix(a: TensorView, b: TensorView) -> bool:
-    return a.extents == b.extents and _are_one_value(a, own_element(a.axes), b, own_element(a.axes))
+    element = own_element(a.axes)
+    return _have_one_origin(a, b) and a.extents == b.extents and _read_alike(a, element, b, element)
 
 
 def common_factor(first: TensorView, second: TensorView) -> int | None:

@@ -50,7 +50,7 @@ _PIECE_UNIT = 16  # of a product whose number of parts is given, so that its loa
 @dataclass(frozen=True)
 class SplitFusion:
     fusion: Fusion
-    copies: Mapping[TensorView, TensorView]  # of the old fusion's tensors
+    copies: Mapping[TensorView, TensorView]  # of the old fusion's products and long reductions
     partials: Mapping[TensorView, Strided]  # the first stages, with their layout in memory
 
 
@@ -105,7 +105,12 @@ class LongReductions:
                 partial, partials[partial] = self._all[tv].split(total, pieces[tv])
             return total
 
-        return SplitFusion(new.run(self._fusion, rule), new.known, partials)
+        unordered, ordered = new.run(self._fusion, rule), Rewriter(self._fusion)
+        ordered.run(unordered)  # the primitives have added operands after their readers
+        copies = {tv: ordered.known[new.known[tv]] for tv in (*self._fusion.mmas, *pieces)}
+        return SplitFusion(
+            ordered.fusion, copies, {ordered.known[tv]: memory for tv, memory in partials.items()}
+        )
 
 
 class _LongReduction:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.ir.fingerprint import fingerprint
 from tilefuse.fusion.ir.memory import global_view
 from tilefuse.fusion.ir.nodes import is_grouped
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.scheduler.analysis.contraction import matrix_axes, own_axes
-from tilefuse.scheduler.analysis.specialize import Alignments, Divisors, refinements
+from tilefuse.scheduler.analysis.specialize import Alignments, refinements
 from tilefuse.scheduler.matmul.operands import (
     contiguous_axis,
     operand_layout,
@@ -26,6 +28,23 @@ from tilefuse.scheduler.segment.groups import Store
 from tilefuse.scheduler.sizes import SizeClass
 
 Source: TypeAlias = "TensorView | Store"  # a tensor of the whole fusion, or a repacked copy of one
+
+
+T = TypeVar("T")
+
+WIDEST_ALIGNMENT = 32  # in elements: a vector of 4-bit integers
+_MAX_ANSWERS = 4096
+_answers: dict[Hashable, Any] = {}  # a model's layers ask the same few questions
+
+
+def _remembered(key: Hashable, answer: Callable[[], T]) -> T:
+    try:
+        known: T = _answers[key]
+    except KeyError:
+        if len(_answers) >= _MAX_ANSWERS:
+            _answers.clear()
+        known = _answers[key] = answer()
+    return known
 
 
 def loading_axis(mma: TensorView, slot: int) -> int | None:
@@ -51,10 +70,9 @@ class Operand:
     ) -> None:
         """`depth` is the one of several K axes that tiles cover."""
         self.value, self.sources, self._mma, self._slot = value, sources, mma, slot
-        self._walked = {
+        self._walked = [
             d for d, axis in enumerate(mma.logical) if axis.is_reduction and depth not in (None, d)
-        }
-        self._obstacles: dict[Divisors, Rejection | None] = {}
+        ]
 
     @staticmethod
     def viewing(
@@ -70,27 +88,39 @@ class Operand:
         return self.value
 
     @cached_property
+    def _question(self) -> tuple[Hashable, tuple[Var, ...]]:
+        """All that the answers depend on but the sizes, and the variables that hold those."""
+        mma, found = self._mma, fingerprint(self.value.fusion)
+        axes = tuple(matrix_axes(mma, self._slot)), loading_axis(mma, self._slot), tuple(self._walked)
+        return (found.digest, axes, mma.dtype), found.variables
+
+    @cached_property
     def layout(self) -> tuple[int | None, Hashable]:
         """The contiguous axis of the first matrix that is loaded, and what else its schedule depends on."""
         matrix = staged(self.value)[0]
-        return contiguous_axis(matrix), operand_layout(matrix, True, self._mma)
-
-    @cached_property
-    def _alignments(self) -> Alignments:
-        return Alignments(backward_slice(staged(self.value)))
+        return _remembered(
+            self._question[0], lambda: (contiguous_axis(matrix), operand_layout(matrix, True, self._mma))
+        )
 
     def obstacle(self, sizes: SizeClass) -> Rejection | None:
         """Why the kernel cannot load it at these sizes, if it cannot."""
-        divisors = self._alignments.divisors(sizes)
-        if divisors not in self._obstacles:
-            matrices = staged(self.value)
-            if divisors:
-                new = Rewriter(self.value.fusion, refinements(divisors))
-                for tv in self.value.fusion.inputs:
-                    new.add_input(tv)
-                matrices = [new[matrix] for matrix in matrices]
-            self._obstacles[divisors] = next(filter(None, map(self._obstacle, matrices)), None)
-        return self._obstacles[divisors]
+        question, variables = self._question
+        key = (
+            question,
+            tuple(
+                (sizes[var] % WIDEST_ALIGNMENT, sizes.divisor(var) % WIDEST_ALIGNMENT) for var in variables
+            ),
+        )
+        return _remembered(key, partial(self._first_obstacle, sizes))
+
+    def _first_obstacle(self, sizes: SizeClass) -> Rejection | None:
+        matrices = staged(self.value)
+        if divisors := Alignments(backward_slice(matrices)).divisors(sizes):
+            new = Rewriter(self.value.fusion, refinements(divisors))
+            for tv in self.value.fusion.inputs:
+                new.add_input(tv)
+            matrices = [new[matrix] for matrix in matrices]
+        return next(filter(None, map(self._obstacle, matrices)), None)
 
     def _obstacle(self, matrix: TensorView) -> Rejection | None:
         if obstacle := operand_obstacle(matrix):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -208,9 +208,12 @@ class Joint(Trace):
         found = gradients(fusion, tape, seeds, set().union(*self.sources))
         sliced: list[set[TensorView]] = []
         saved: list[TensorView] = []
+        self._saved_at: Callable[[Mapping[Var, int]], list[TensorView]] | None = None
         if found and options.schedule is None:  # a schedule by hand is for the fusion as it was written
             sliced = slice_logits(fusion, tape, results, found)
-            saved = saved_tensors(fusion, results, found.values())
+            self._saved_at = partial(saved_tensors, fusion, results, list(found.values()))
+            saved = self._saved_at(fusion.sizes.hints)
+        self._saved = saved
         # Rounding is decided for both passes at once, so that they agree on each value that both compute.
         written = {*results, *saved, *found.values()}
         self.is_sliced, self.rounded = (
@@ -235,6 +238,13 @@ class Joint(Trace):
         example = call.with_inputs(lambda *_: next(specs))
         self._source, self._example = source, map_leaves((example.args, example.kwargs), "", _weakly)
         self._backwards: dict[tuple[int, ...], Backward] = {}
+
+    def bind(self, inputs: Sequence[Argument]) -> dict[Var, int] | None:
+        """Refuses sizes at which other tensors would be saved, so that earlier calls decide no bits."""
+        sizes = super().bind(inputs)
+        if sizes is None or self._saved_at is None or self.fusion.sizes.hints.items() <= sizes.items():
+            return sizes
+        return sizes if set(self._saved_at(sizes)) == set(self._saved) else None
 
     def add_reproducer(self, error: InternalError) -> None:
         """A backward pass has no text form, so this gives the definition that it came from."""
