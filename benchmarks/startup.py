@@ -173,6 +173,7 @@ def growth_row(call):
 
 def lengths_row():
     from tilefuse.dispatch import Dispatcher
+    from tilefuse.runtime import tensor_maps
 
     spent = [0.0]
 
@@ -188,6 +189,7 @@ def lengths_row():
 
     # All that tilefuse does for a call whose sizes are new. PyTorch's attention also plans for each length.
     Dispatcher._bind, Dispatcher._prepare = clocked(Dispatcher._bind), clocked(Dispatcher._prepare)
+    tensor_maps.encode = clocked(tensor_maps.encode)
     with torch.device("cuda"):
         model, _ = models.qwen3((2, 64), is_training=True, layers=2)
     fast, log, compiles, plans = models.compiled_by("tilefuse", model), Log(), [], []

@@ -155,7 +155,9 @@ class Launch:
         room = np.zeros((count + 1) * _CELL_BYTES, np.uint8)
         block = room[-room.ctypes.data % _CELL_BYTES :][: count * _CELL_BYTES]
         self._words = block.view(np.uint64).data
-        self._cells = (ctypes.c_void_p * count)(*(block.ctypes.data + i * _CELL_BYTES for i in range(count)))
+        start = block.ctypes.data
+        addresses = range(start, start + count * _CELL_BYTES, _CELL_BYTES)
+        self._cells = (ctypes.c_void_p * count)(*addresses)
         self._pointers: list[tuple[int, int]] = []
         self._scalars: list[tuple[Any, int]] = []
         self._maps: list[_MapCell] = []
@@ -170,7 +172,7 @@ class Launch:
                     cell.view(f"int{kernel.index_bits}")[0] = self._values[parameter.origin]
                 case TensorMap(buffer=buffer):
                     offset = algebra.evaluate(parameter.offset, self._values) * buffer.dtype.bits // 8
-                    self._maps.append(_MapCell(parameter, slots[buffer], offset, cell.ctypes.data))
+                    self._maps.append(_MapCell(parameter, slots[buffer], offset, addresses[i]))
 
     def __call__(self, slots: list[Any], stream: int) -> None:
         """Launches the kernel. The card must be current."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
@@ -33,6 +34,7 @@ class Layout:
     is_conjugated: bool = False
 
     @staticmethod
+    @lru_cache(maxsize=1024)  # at each new size, most of a model's tensors are weights that it has seen
     def of(view: View) -> Layout:
         if (axis := view.packed_axis) is not None:
             return replace(Layout.of(view.stored), packing=Packing(axis, view.shape[axis] % 2 == 0))

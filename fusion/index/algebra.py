@@ -488,15 +488,18 @@ _APPLY: dict[type, Callable[[Any, Any], Any]] = {
 
 def evaluate(e: Expr, values: Mapping[Var, Any]) -> Any:
     """The value of e, for variables that are integers or NumPy arrays of them."""
-    match e:
+    match e:  # without positional patterns, which take longer than all the arithmetic
+        case Const():
+            return e.value
         case Var():
             return values[e.origin] if e.definition is None else evaluate(e.definition, values)
-        case Const(value):
-            return value
-        case Sum(terms, total):
-            for atoms, c in terms:
-                total = total + math.prod((evaluate(atom, values) for atom in atoms), start=c)
+        case Sum():
+            total = e.constant
+            for atoms, product in e.terms:
+                for atom in atoms:
+                    product = product * evaluate(atom, values)
+                total = total + product
             return total
-        case Binary(a, b):
-            return _APPLY[type(e)](evaluate(a, values), evaluate(b, values))
+        case Binary():
+            return _APPLY[type(e)](evaluate(e.a, values), evaluate(e.b, values))
     return _pick(*(evaluate(arg, values) for arg in e.args))
