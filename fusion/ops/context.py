@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -79,6 +80,10 @@ def building(fusion: Fusion, recording: Recording | None = None) -> Iterator[Non
         DEFINING.reset(tokens[0])
         _recording.reset(tokens[1])
         _overwritten.reset(tokens[2])
+
+
+# The function for `sys.settrace` that finds what a jitted function reads, unless a debugger relies on it.
+watcher: ContextVar[object] = ContextVar("watcher", default=None)
 
 
 def overwritten() -> dict[TensorView, list[tuple[TensorView, str]]]:
@@ -226,6 +231,32 @@ def _admit(name: str, arguments: Any) -> tuple[Fusion, Any]:
     return fusion, arguments
 
 
+@contextmanager
+def _unwatched(arguments: Any) -> Iterator[None]:
+    """Pauses the `watcher`, which would triple an op's time, unless an argument could run the user's code."""
+    tracer = sys.gettrace()
+    if tracer is None or tracer is not watcher.get() or not _is_plain(arguments):
+        yield
+        return
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_plain, value.values() if type(value) is dict else value))
+    return type(value).__module__.partition(".")[0] == "tilefuse" or type(value) in (
+        int,
+        float,
+        bool,
+        str,
+        NoneType,
+    )
+
+
 def op(function: Callable[P, R]) -> Callable[P, R]:
     """Makes `function` an op: its arguments are checked to be of one fusion, and its call is recorded."""
     name = function.__name__
@@ -236,7 +267,7 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
             return _taped(Origin(name, args, kwargs), function(*args, **kwargs))
         fusion, (args, kwargs) = _admit(name, (args, kwargs))
         recording = _recording.get()
-        with running(OpCall(name, fusion, user_location())):
+        with running(OpCall(name, fusion, user_location())), _unwatched((args, kwargs)):
             results = _taped(Origin(name, args, kwargs), function(*args, **kwargs))
             return results if recording is None else recording.add_call(args, kwargs, results)
 

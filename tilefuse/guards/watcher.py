@@ -19,6 +19,7 @@ from typing import Any
 
 from tilefuse.arguments import is_tensor, map_leaves
 from tilefuse.fusion.errors import DefinitionError, Location
+from tilefuse.fusion.ops import context
 from tilefuse.guards import libraries, questions, values
 from tilefuse.guards.guards import ABSENT
 from tilefuse.guards.state import CONTAINERS, UNKNOWN, Node, State
@@ -82,6 +83,7 @@ class Watcher:
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame asked
         drawn = libraries.torch_generator_state()
         with libraries.noting_tensor_reads(self.state.read_tensor):
+            token = context.watcher.set(trace if self._outer is None else None)
             sys.settrace(trace)
             try:
                 yield
@@ -92,6 +94,7 @@ class Watcher:
                 else:
                     was_lost = True
                 self.frames.clear()
+                context.watcher.reset(token)
         if drawn != libraries.torch_generator_state():
             self.state.volatile = "PyTorch's generator of random numbers"
         if was_lost:
