@@ -10,6 +10,7 @@ import pytest
 import tilefuse
 from tilefuse import cli
 from tilefuse.codegen.lower import PASSES
+from tilefuse.scheduler.passes import pipeline
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -66,7 +67,7 @@ def test_links_lead_to_files_and_headings():
 
 def test_architecture_lists_the_passes_in_order():
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    assert listed == [run_pass.__name__ for run_pass in PASSES]
+    assert listed == [run_pass.__name__ for run_pass in (*pipeline.PASSES, *PASSES)]
 
 
 def test_the_manual_lists_every_exported_name():
