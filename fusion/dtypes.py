@@ -75,7 +75,7 @@ class DataType(Enum):
         return _STORED.get(self, self)
 
     def __eq__(self, other: object) -> bool:
-        """It also equals the same type of PyTorch and of NumPy."""
+        """Whether `other` is this type, or the same type of PyTorch or of NumPy."""
         return self is other or (type(other) is not DataType and from_library(other) is self)
 
     __hash__ = object.__hash__

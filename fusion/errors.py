@@ -32,7 +32,7 @@ _replayed: ContextVar[tuple[Location | None, str]] = ContextVar("replayed")
 
 @contextmanager
 def replaying(location: Location | None, operator: str) -> Iterator[None]:
-    """For an operator that another tracer recorded: the user's line is no longer on the stack."""
+    """Has errors name a line that another tracer recorded, and that is no longer on the stack."""
     token = _replayed.set((location, operator))
     try:
         yield

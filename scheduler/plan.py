@@ -58,7 +58,7 @@ class KernelPlan:
 
     @cached_property
     def key(self) -> str:
-        """Equal, in any process, for plans that give the same CUDA."""
+        """A digest that is equal, in any process, for plans that give the same CUDA."""
         recipe = f"{self.schedule.__module__}.{self.schedule.__qualname__}"
         return digest(self.fingerprint.digest, self.fingerprint.names, recipe, repr(self.choice))
 

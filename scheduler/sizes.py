@@ -105,7 +105,7 @@ class SizeClass(dict[Var, int]):
 
     @property
     def key(self) -> Hashable:
-        """Equal, in any process, for equal classes whose variables come in the same order."""
+        """A key that is equal, in any process, for equal classes whose variables come in the same order."""
         firsts: dict[Var, int] = {}
         leaders = [firsts.setdefault(leader, len(firsts)) for leader in self._leaders.values()]
         return tuple(self.values()), tuple(map(self._divisors.get, self)), tuple(leaders)

@@ -1,4 +1,4 @@
-"""From a call's arguments to the kernels that serve it.
+"""Finds the kernels that serve a call's arguments.
 
 A call with shapes, strides, types and alignments that have been seen costs one lookup. Any other finds or
 makes a trace, a variant for its outputs and a plan for its sizes, and prepares the launches.

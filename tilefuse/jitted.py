@@ -84,7 +84,7 @@ class Jitted:
             raise
 
     def compile_training(self, /, *args: Any, **kwargs: Any) -> Training:
-        """As `compile`, for the forward and the backward pass. A TensorSpec of floats requires a gradient."""
+        """Compiles the forward and the backward pass. A TensorSpec of floats requires a gradient."""
         return compile_training(self._source, self._take_options(kwargs), args, kwargs)
 
     def _take_options(self, kwargs: dict[str, Any]) -> Options:

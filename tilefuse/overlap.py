@@ -65,7 +65,7 @@ class Neighbours:
 
 
 def overwrites(arguments: Sequence[Argument], first_output: int, contacts: Contacts) -> dict[int, int]:
-    """From the slot of each input to that of the output which is exactly it. No other overlap is allowed."""
+    """Maps each input's slot to that of the output which is exactly it. Refuses any other overlap."""
     same = {}
     for slot, other, distance in contacts:
         a, b = arguments[slot].view, arguments[other].view

@@ -89,7 +89,7 @@ def save_kernel(code: Code, target: Target) -> None:
 
 
 def load_plan(name: str, variables: Sequence[Var], target: Target) -> Launches | None:
-    """`variables` are those that the fusion's fingerprint lists."""
+    """A stored plan, in the variables that the fusion's fingerprint lists, or None."""
     if debug.dumped_stages():
         return None
     try:

@@ -26,7 +26,7 @@ class ResultOrders:
                 self._followers.add(tv)
 
     def __call__(self, inputs: Mapping[TensorView, View]) -> list[Order | None]:
-        """None is row-major."""
+        """Each result's order, where None is row-major."""
         if self._followers.isdisjoint(self._results):
             return [None] * len(self._results)
         orders = {tv: _order_of(view) for tv, view in inputs.items()}
@@ -57,7 +57,7 @@ def _channels_last(rank: int) -> Order:
 
 
 def _with_others(placed: Iterable[int], rank: int) -> Order:
-    """These axes in this order. The others stay where they are."""
+    """An order with these axes in this sequence, and the others where they are."""
     axes = list(placed)
     ranked = iter(axes)
     return tuple(next(ranked) if d in axes else d for d in range(rank))

@@ -77,7 +77,7 @@ class _Writer:
         )
 
     def _expr(self, e: Expr, axes: dict[Expr, str] | None = None) -> str:
-        """`axes` holds the texts that depend on an index map's own variables."""
+        """An expression's text. `axes` holds those that depend on an index map's own variables."""
         if type(e) is Const:
             return str(e.value)
         known = self._texts if axes is None else axes

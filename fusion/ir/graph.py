@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Fusion:
-    """Each tensor names its operands, and the fusion keeps the edges that run the other way."""
+    """A graph of tensors. Each names its operands, and the fusion keeps the edges that run the other way."""
 
     def __init__(self, name: str = "fusion", sizes: Sizes | None = None) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""From statements to a listing. A name can only be the text's own, a constant or an op."""
+"""Turns statements into a listing. A name can only be the text's own, a constant or an op."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def suggestion(word: str, choices: Iterable[str], otherwise: str) -> str:
 
 
 def callable_ops() -> list[str]:
-    """Those that a text calls by name, with the internal ones that a reproducer may hold.
+    """The ops that a text calls by name, with the internal ones that a reproducer may hold.
 
     The others stand behind operators and indexing.
     """

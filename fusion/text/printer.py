@@ -32,7 +32,7 @@ def _symbolic(values: Any) -> list[int]:
 
 
 def _needed(listing: Listing) -> list[RecordedCall]:
-    """Without the sizes that nothing uses, and the answers that Python got, which later calls hold."""
+    """The calls to print: all but unused sizes, and the answers that Python got, which later calls hold."""
     used: set[int] = set()
     kept = []
     for call in reversed(listing.recording.calls):

@@ -1,4 +1,4 @@
-"""From text to a tree for each statement, within limits that are checked before lark sees anything."""
+"""Parses text into a tree for each statement, within limits that are checked before lark sees anything."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ class Document:
                 yield self._shallow(self._parse(text))
 
     def _split(self) -> Iterator[tuple[int, str]]:
-        """Each statement with its first line. It ends at the first line break outside brackets."""
+        """Yields each statement with its first line. One ends at the first line break outside brackets."""
         text, start, line = self._text + "\n", 0, 1
         opened: list[int] = []
         for mark in _LANDMARK.finditer(text):

@@ -128,7 +128,7 @@ class Reads:
 
     @staticmethod
     def of(roots: Mapping[TensorView, Element]) -> Reads:
-        """`roots` gives each statement's position in its own logical domain."""
+        """What these statements read, given each one's position in its own logical domain."""
         reads = Reads()
         for root, element in roots.items():
             reads._visit(root, {element})
@@ -173,7 +173,7 @@ class Reads:
 
 
 def innermost_axes(tensors: Iterable[TensorView]) -> dict[TensorView, int]:
-    """For each tensor with an axis longer than 1, the axis along which its data lies closest in memory.
+    """The axis along which each tensor's data lies closest in memory, if it has one longer than 1.
 
     The tensors come operands first. A computed tensor follows its operand with the most axes.
     """

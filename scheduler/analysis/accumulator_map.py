@@ -1,4 +1,4 @@
-"""Where the tensors after a matrix product lie on its accumulator."""
+"""Maps the tensors of a matrix product's epilogue onto its accumulator."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Reshaping:
 
 
 def _reshaping(place: Mapping[IterDomain, Expr], long: list[IterDomain]) -> Reshaping | None:
-    """None unless the axes `long` visit each position of the place once."""
+    """How the axes `long` become the place's. None unless they visit each of its positions once."""
     own: dict[Expr, IterDomain] = {axis.var: axis for axis in long}
     direct = {axis: [own[i]] for axis, i in place.items() if i in own and own[i].extent == axis.extent}
     if len(direct) == len(place) == len(set(place.values())) == len(long):  # as for most tensors
@@ -108,7 +108,7 @@ class AccumulatorMap:
         self._roots[mma] = {axis: own.index for axis, own in pairs if not axis.is_broadcast}
 
     def place(self, tv: TensorView) -> Place | None:
-        """None if the tensor reads the accumulator in two places, or where data decides."""
+        """The accumulator's element that the tensor reads. None if there are two, or if data decides."""
         if (key := (tv, tv.fusion.revision, len(self._roots))) not in self._places:
             self._places[key] = self._place(tv)
         return self._places[key]
@@ -162,7 +162,7 @@ class AccumulatorMap:
         return reduced if all(kept.isdisjoint(place[axis].vars) for axis in reduced) else frozenset()
 
     def reshaping(self, tv: TensorView) -> Reshaping | None:
-        """None unless `tv` has one element for each position on the axes that it spans."""
+        """How the tensor's axes become the accumulator's. None unless their elements pair up one to one."""
         if (place := self.place(tv)) is None:
             return None
         if (key := (tv, *place.items())) not in self._reshapings:

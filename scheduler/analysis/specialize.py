@@ -164,7 +164,7 @@ class IndexWidth:
                         self._numbers.update(node for node in nodes if node.vars.isdisjoint(found.axes))
 
     def bits(self, sizes: SizeClass, copies: int = 1) -> int:
-        """`copies` is the number of partial results that a split reduction keeps for each element."""
+        """The width of an index, if a split reduction keeps `copies` partial results for each element."""
         counts = [evaluate(count, sizes) for count in self._counts]
         spans = [
             sum((evaluate(extent, sizes) - 1) * abs(evaluate(stride, sizes)) for extent, stride in layout)

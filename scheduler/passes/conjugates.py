@@ -20,7 +20,7 @@ def is_conjugate(tv: TensorView) -> bool:
 
 
 def sink_conjugates(fusion: Fusion, options: Options) -> Fusion:
-    """Afterwards an input is what its memory holds, and no view or conjugation reads a conjugation."""
+    """Makes each input what its memory holds, and leaves no view or conjugation of a conjugation."""
     if not any(is_conjugate(tv) or isinstance(tv.memory, Conjugated) for tv in fusion.tensors):
         return fusion
     return rewrite(fusion, _sink)

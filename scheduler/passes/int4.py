@@ -40,7 +40,7 @@ _CLOSED = frozenset(
 
 
 def legalize_int4(fusion: Fusion, options: Options) -> Fusion:
-    """Afterwards the same memory is read and written, input for input and output for output."""
+    """Replaces 4-bit tensors by bytes. Each input and each output keeps its memory."""
     if not any(tv.dtype.is_packed for tv in fusion.tensors):
         return fusion
     return _Legalizer(fusion).run(fusion, _Legalizer.rule)  # type: ignore[arg-type]
@@ -114,7 +114,7 @@ class _Legalizer(Rewriter):
         return value
 
     def _clamped(self, x: TensorView, dtype: DataType) -> TensorView:
-        """Before any rounding to a whole number, which a card then does in one step with the conversion."""
+        """Clamps x to the dtype's range, before any `round`, which a card then joins with the conversion."""
         if isinstance(x.definition, Pointwise) and x.definition.function == "round":
             return self.apply("round", self._clamped(x.operands[0], dtype))
         limits = integer_range(dtype)

@@ -29,13 +29,13 @@ def _halved(function: IndexMap, place: int) -> IndexMap:
 
 
 def _by_pairs(condition: Expr) -> set[Expr]:
-    """Its parts, with `2a < 2b` and `2a + 1 < 2b` both as `a < b`."""
+    """The condition's conjuncts, with `2a < 2b` and `2a + 1 < 2b` both as `a < b`."""
     parts = algebra.conjuncts(condition)
     return {algebra.less((p.a - p.b) // 2, 0) if isinstance(p, Less) else p for p in parts}
 
 
 def byte_view(tv: TensorView, dim: int) -> ByteView | None:
-    """None unless elements 2j and 2j + 1 along `dim` are such a pair of the view's operand too."""
+    """The view on packed bytes. None unless elements 2j and 2j + 1 along `dim` share a byte of its operand."""
     op, extent = tv.definition, tv.extents[dim]
     if not isinstance(op, View) or op.fill != 0:
         return None

@@ -119,7 +119,7 @@ def _contenders(tensors: Sequence[TensorView], live: Container[TensorView]) -> I
 
 
 def _inexact(tensors: Sequence[TensorView], wanted: Container[TensorView]) -> set[TensorView]:
-    """Those of the wanted tensors whose values their own dtype does not hold already."""
+    """The wanted tensors whose values their own dtype does not hold already."""
     found, held = set(), dict[TensorView, DataType]()  # a dtype that holds each of a tensor's values
 
     def fits(tv: TensorView, dtype: DataType) -> bool:

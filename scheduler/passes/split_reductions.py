@@ -84,7 +84,7 @@ class LongReductions:
     def outside_epilogues(
         self, pieces: Pieces, refused: Container[tuple[TensorView, Feature]]
     ) -> frozenset[TensorView]:
-        """Those of `pieces` that no matmul's epilogue can take, where they would need no split."""
+        """The long reductions that no matmul's epilogue can take, where they would need no split."""
         return frozenset(
             tv for tv in pieces if all((mma, Feature.Reductions) in refused for mma in self._products[tv])
         )

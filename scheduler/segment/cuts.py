@@ -22,7 +22,7 @@ Evaluations: TypeAlias = frozenset[tuple[TensorView, int]]
 
 
 class Cuts:
-    """It refers to the fusion's tensors, and never changes them."""
+    """The groups and stores of a fusion. They refer to its tensors, and never change them."""
 
     def __init__(self, fusion: Fusion, partials: Mapping[TensorView, Strided]) -> None:
         """`partials` are the first stages of split reductions, with their layouts."""

@@ -37,8 +37,11 @@ def segment(
     long: Container[TensorView],
     refused: Refusals,
 ) -> Cuts:
-    """`partials` are the first stages of split reductions. The `long` ones are too long for one block, but
-    may yet fit an epilogue. `refused` says why a product must go without a feature."""
+    """Cuts the fusion into groups, for these sizes.
+
+    `partials` are the first stages of split reductions. The `long` ones are too long for one block, but
+    may yet fit an epilogue. `refused` says why a product must go without a feature.
+    """
     cuts = Cuts(fusion, partials)
     segmenter = _Segmenter(cuts, options, Products(cuts, sizes, refused, long), long)
     for tv in cuts.tensors:

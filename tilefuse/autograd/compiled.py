@@ -174,7 +174,7 @@ _latest = threading.local()
 
 
 def _without_keys(value: Any) -> tuple[Any, Any]:
-    """Also the keys: of this dict, if it is one, and of what is inside. None, if there are none."""
+    """The value with its dicts as lists, and their keys, nested alike, or None if it holds no dict."""
     if not isinstance(value, dict | tuple | list):
         return value, None
     pairs = [_without_keys(item) for item in (value.values() if isinstance(value, dict) else value)]

@@ -82,17 +82,17 @@ class Pass(Source):
         return [var for var in self.sizes.hints if var in found and var not in shown]
 
     def shapes(self, sizes: Mapping[Var, Any]) -> list[list[Any]]:
-        """Of the results."""
+        """The shapes of the results."""
         return [[algebra.evaluate(self._resolve(e), sizes) for e in tv.extents] for tv in self.results]
 
     def compile(self, sizes: Mapping[Var, int], leaves: Sequence[Any]) -> tuple[Program, int]:
-        """Also the bytes of its temporaries."""
+        """The pass as a program, and the bytes of its temporaries."""
         lengths = [TensorSpec([sizes[var]], DataType.UInt8, [0]) for var in self.lengths]
         compiled, job = self.dispatcher.compile_job([*leaves, *lengths], {}, None)
         return Program(self.dispatcher, compiled), sum(job.temporary_bytes)
 
     def specs(self, sizes: Mapping[Var, int]) -> list[TensorSpec]:
-        """Of the results."""
+        """Describes each result."""
         return [
             TensorSpec(shape, tv.dtype, View.dense(tuple(shape), tv.dtype, order).strides)
             for tv, shape, order in zip(self.results, self.shapes(sizes), self.result_orders, strict=True)
@@ -182,7 +182,7 @@ class Backward:
 
 
 class Joint(Trace):
-    """`wanted` are the places, among the run-time inputs, of those that require a gradient."""
+    """A trace with its gradients. `wanted` are the places of the run-time inputs that require one."""
 
     def __init__(
         self,

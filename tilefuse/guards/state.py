@@ -289,7 +289,7 @@ class State:
     # Values that code which is not followed may use in any way
 
     def escape(self, node: Node, *, is_deep: bool = True) -> None:
-        """`is_deep` is False if that code only hands the container's items on."""
+        """Guards all that unwatched code could read of a value, or just a container's own items."""
         value = node.value
         if type(value) is super:
             self.escape(self.find(libraries.behind_super(value), "self"))
