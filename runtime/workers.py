@@ -1,4 +1,4 @@
-"""Forked processes that fill the disk cache, so that planning and lowering use more than one core.
+"""Forked processes that fill the disk cache, so that planning, lowering and NVRTC use more than one core.
 
 A worker hands nothing back. The caller then does the same work, and finds it in the cache. So a worker that
 fails, or a cache that cannot be written, costs only time, and every error is raised by the caller itself.
@@ -11,6 +11,7 @@ import gc
 import logging
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
@@ -23,7 +24,7 @@ PATIENCE_SECONDS = 300  # for one item: a lock that another thread held at the f
 
 T = TypeVar("T")
 
-is_worker = False  # such a process must not touch the card or NVRTC
+is_worker = False  # such a process must not touch the card
 
 
 def limit(is_for_card: bool) -> int:
@@ -37,26 +38,26 @@ def limit(is_for_card: bool) -> int:
     return min(MOST_WORKERS, len(os.sched_getaffinity(0))) if is_for_card else 0
 
 
-def prefetch(
-    items: Sequence[T], work: Callable[[T], object], then: Callable[[T], object], count: int
-) -> None:
-    """Has `count` workers share the items, and calls `then` for each item once its worker has ended.
+def share(items: Sequence[T], work: Callable[[T], object], count: int) -> None:
+    """Has `count` workers share the items, and repeats the work on each item once its worker has ended.
 
-    Give the longest items first. With fewer than two workers, nothing is forked.
+    Give the longest items first. Nothing is forked for one worker, or while NVRTC may hold its locks.
     """
+    if any(thread.name == "nvrtc" for thread in threading.enumerate()):
+        count = 0
     count = min(count, len(items))
     shares = [items[n::count] for n in range(count)] if count > 1 else [items]
     running: dict[int, int] = {}  # process ids, by share
     try:
-        for n, share in enumerate(shares if count > 1 else ()):
+        for n, own in enumerate(shares if count > 1 else ()):
             with contextlib.suppress(OSError):  # too little memory, or too many processes
-                running[n] = _fork(share, work)
+                running[n] = _fork(own, work)
         for n in reversed(range(len(shares))):
             if n in running:
                 _wait(running[n])
                 del running[n]
             for item in shares[n]:
-                then(item)
+                work(item)
     finally:
         for process in running.values():
             with contextlib.suppress(ProcessLookupError):
@@ -69,13 +70,13 @@ def _wait(process: int) -> None:
         os.waitpid(process, 0)
 
 
-def _fork(share: Sequence[T], work: Callable[[T], object]) -> int:
+def _fork(items: Sequence[T], work: Callable[[T], object]) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of a fork beside threads, which `PATIENCE_SECONDS` allows for
-        return os.fork() or _serve(share, work)
+        return os.fork() or _serve(items, work)
 
 
-def _serve(share: Sequence[T], work: Callable[[T], object]) -> NoReturn:
+def _serve(items: Sequence[T], work: Callable[[T], object]) -> NoReturn:
     """Runs none of the program's own code: no signal handler, finalizer, log handler or exit function."""
     global is_worker
     try:
@@ -86,7 +87,7 @@ def _serve(share: Sequence[T], work: Callable[[T], object]) -> NoReturn:
         for number in signal.valid_signals():
             if number == signal.SIGALRM or callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
-        for item in share:
+        for item in items:
             signal.alarm(PATIENCE_SECONDS)
             work(item)
     finally:

@@ -217,9 +217,7 @@ class Compiler:
                     f"lowering {len(missing)} kernels of {self._fusion.name} in {count} processes"
                 )
                 lowerings = self._lowerings + len(missing)
-                workers.prefetch(
-                    missing, self._code, lambda k: self._start_nvrtc(self._cached_code(k)), count
-                )
+                workers.share(missing, lambda kernel: self._start_nvrtc(self._cached_code(kernel)), count)
                 self._lowerings = lowerings
 
     def _code(self, kernel: KernelPlan) -> Code:
@@ -237,6 +235,10 @@ class Compiler:
         return Code(lowered.kernel, self._target.build_arch, print_cuda(lowered.kernel), operands, variables)
 
     def _start_nvrtc(self, code: Code) -> None:
-        if self._target.card is not None and not workers.is_worker:  # the simulator needs no cubin
+        if self._target.card is None:  # the simulator needs no cubin
+            return
+        if workers.is_worker:  # it ends without waiting for any thread
+            cubins.binary(code.source, code.build_arch)
+        else:
             with cubins.batch() as batch:
                 batch.start(code.source, code.build_arch)

@@ -8,15 +8,17 @@ from tilefuse import InputError
 from tilefuse.runtime import workers
 
 
-def test_workers_share_the_items_and_one_that_fails_only_leaves_its_work_undone(tmp_path):
-    def work(item):
-        (tmp_path / str(item)).write_text(f"{1 // item} {os.getpid()}")
+def test_workers_share_the_items_and_the_caller_does_what_one_that_fails_has_left(tmp_path):
+    parent = os.getpid()
 
-    found = {}
-    workers.prefetch(range(6), work, lambda n: found.update({n: (tmp_path / str(n)).exists()}), 3)
-    assert found == {n: n % 3 != 0 for n in range(6)}
-    processes = {int(path.read_text().split()[1]) for path in tmp_path.iterdir()}
-    assert len(processes - {os.getpid()}) == 2
+    def work(item):
+        if not (path := tmp_path / str(item)).exists():
+            assert item or os.getpid() == parent
+            path.write_text(str(os.getpid()))
+
+    workers.share(range(6), work, 3)
+    processes = [int((tmp_path / str(item)).read_text()) for item in range(6)]
+    assert processes[:3] == processes[3:] and len(set(processes)) == 3 and processes[0] == parent
 
 
 def test_ctrl_c_ends_the_wait_and_the_workers():
@@ -32,7 +34,7 @@ def test_ctrl_c_ends_the_wait_and_the_workers():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            workers.prefetch([0, 1], work, pytest.fail, 2)
+            workers.share([0, 1], work, 2)
     finally:
         signal.signal(signal.SIGINT, before)
     os.close(writing)

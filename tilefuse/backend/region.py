@@ -215,4 +215,4 @@ def compile_ahead(regions: Sequence[Region], *, are_new: bool) -> None:
             "planning %d distinct regions in %d processes, because their graph is new", len(cards), count
         )
         progress.update(f"planning {len(distinct)} regions in {count} processes")
-    workers.prefetch(distinct, Region._compile_ahead, Region._compile_ahead, count)
+    workers.share(distinct, Region._compile_ahead, count)
