@@ -30,7 +30,7 @@ _REASONS = {
     Reason.LeavesRow: "{it} does not keep to one row of {other}",
     Reason.OtherAxes: "{it} reduces other axes than {other} does",
     Reason.OtherRowShape: "{it} has rows of another shape than those that {other} reduces",
-    Reason.ReducesProduct: "{it} reduces the result of a matrix product",
+    Reason.ReducesProduct: "{it} reduces the result of a product on the CUDA cores",
     Reason.NotInPlace: (
         "{it} cannot be part of the epilogue: it does not read each element of the product once, in place"
     ),

@@ -24,8 +24,7 @@ class SegmentKind(Enum):
 
     Pointwise = auto()
     Rows = auto()  # reductions
-    Product = auto()  # a matrix product on the CUDA cores
-    Matmul = auto()  # matrix products on the tensor cores
+    Matmul = auto()  # matrix products
     Whole = auto()  # a fusion that its user schedules
 
 

@@ -17,7 +17,6 @@ from tilefuse.scheduler.memory_bound.reduction import ReductionScheduler
 from tilefuse.scheduler.memory_bound.stencil import StencilScheduler
 from tilefuse.scheduler.memory_bound.transpose import TransposeScheduler
 from tilefuse.scheduler.plan import KernelPlan, Options
-from tilefuse.scheduler.product import ProductScheduler
 from tilefuse.scheduler.protocol import Scheduler, SegmentKind, Stages
 from tilefuse.scheduler.sizes import SizeClass
 
@@ -44,7 +43,6 @@ def _call(fusion: Fusion, schedule: Callable[[Fusion], object]) -> None:
 # A segment goes to the first of its kind that accepts it.
 SCHEDULERS: tuple[type[Scheduler[Any]], ...] = (
     MatmulScheduler,
-    ProductScheduler,
     PackedRowsScheduler,
     StencilScheduler,
     ReductionScheduler,

@@ -54,6 +54,7 @@ class MmaKind:
 
 
 _REGISTERS, _SHARED = (Space.Registers,), (Space.Shared,)
+FMA = MmaKind("fma", Scope.Thread, _REGISTERS, _REGISTERS, Space.Registers, Completion.InOrder)
 MMA_SYNC = MmaKind("mma.sync", Scope.Warp, _REGISTERS, _REGISTERS, Space.Registers, Completion.InOrder)
 WGMMA = MmaKind(
     "wgmma", Scope.Warpgroup, _SHARED + _REGISTERS, _SHARED, Space.Registers, Completion.CommitGroup
@@ -104,6 +105,11 @@ class MmaAtom:
     is_emulated: bool = False
 
     @property
+    def is_simt(self) -> bool:
+        """Whether each thread issues it alone, on the CUDA cores."""
+        return self.kind.issuer is Scope.Thread
+
+    @property
     def reads_shared(self) -> bool:
         """Whether it reads its operands from shared memory itself, so that no warp loads fragments."""
         return Space.Shared in self.kind.b_from
@@ -115,7 +121,7 @@ class MmaAtom:
 
     @property
     def accumulator(self) -> DataType:
-        return _FAMILY_OF[self.a].accumulator
+        return self.a if self.is_simt else _FAMILY_OF[self.a].accumulator
 
     @property
     def can_transpose(self) -> bool:
@@ -169,6 +175,11 @@ class MmaAtom:
         if self.kind == WGMMA:
             return f"wgmma.mma_async.sync.aligned.{self.shape}.{d}.{a}.{b}"
         return f"mma.sync.aligned.{self.shape}.row.col.{d}.{a}.{b}.{d}"
+
+
+def fma_atom(dtype: DataType) -> MmaAtom:
+    """A thread's multiply-add, which every GPU has for every type. Narrower operands are widened to it."""
+    return MmaAtom(1, 1, 1, dtype, dtype, FMA)
 
 
 def is_one_family(a: DataType, b: DataType) -> bool:

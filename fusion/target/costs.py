@@ -78,8 +78,39 @@ class MeasuredMmaCosts:
 
 
 @dataclass(frozen=True)
+class SimtCosts:
+    """The constants of products on the CUDA cores, fitted to 94 float32 kernels at nine sizes.
+
+    They count the issue slots of a warp scheduler, which issues one instruction in a cycle.
+    """
+
+    schedulers: int = 4  # of an SM
+    slots_per_microsecond: float = 1980
+    load: float = 1.4  # a load from shared memory
+    copy: float = 3.3  # a copy to it, with its address
+    transposing_copy: float = 8  # the same along K, whose lanes touch several cache lines
+    producer_copy: float = 3  # an element that the producer transposes
+    step: float = 100  # the pipeline's counters and barrier
+    store: float = 11  # a register of results
+    start: float = 2400  # waiting for a block's first operands
+    part: float = 800  # publishing a part of a split K, and waiting for the count
+    part_bytes_per_slot: float = 13  # that one SM moves while all do
+    add: float = 6.5  # reading one register of a part back
+    stalls: float = 0.3  # the time that a lone warp waits, for each slot that it issues. More warps divide it
+    consumer_stalls: float = 0.15  # the same beside a producer, where it neither copies nor meets a barrier
+    # These were measured on an H100.
+    scattered_copy: float = 20  # a transposing copy whose lanes each touch a sector of their own
+    prologue_op: float = 2  # an operation on an element, on its way to shared memory
+    producer_prologue: float = 22  # more for each element that a producer loads in order to compute
+    load_latency: float = 1600  # a step in which MMA warps load through their registers, and so wait
+    second_kernel: float = 1500  # that adds up the parts of a split K
+    second_kernel_part: float = 60  # more for each part, which one thread loads after the other
+
+
+@dataclass(frozen=True)
 class Costs:
     launch_microseconds: float = 2.5  # until a kernel's first loads have arrived, and after its last stores
     share_of_bandwidth: float = 0.85  # that a memory-bound kernel reaches
     fitted: FittedMmaCosts = FittedMmaCosts()
     measured: MeasuredMmaCosts = MeasuredMmaCosts()
+    simt: SimtCosts = SimtCosts()

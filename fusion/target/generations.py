@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilefuse.fusion.target.atoms import MMA_SYNC, WGMMA, MmaKind
+from tilefuse.fusion.target.atoms import FMA, MMA_SYNC, WGMMA, MmaKind
 from tilefuse.fusion.target.costs import Costs
 
 Pair: TypeAlias = tuple[int, int]  # along (M, N)
@@ -29,7 +29,8 @@ class TileTable:
     """The tiles that the matmul scheduler tries with one kind of atom."""
 
     blocks: Mapping[str, tuple[Pair, ...]]  # by schedule
-    grids: tuple[Pair, ...]  # warp tiles in a block, where the warp tile is given
+    grids: tuple[Pair, ...]  # warp tiles in a block, where the warp tile comes first
+    warps: tuple[Pair, ...] = ()  # if there are any, each is tried in each grid, in place of `blocks`
     # The (tile, schedule, cluster, split-K mode) of the kernels that, between them, come within a few percent
     # of the best on random shapes.
     versatile: frozenset[tuple[Pair, str, Pair, str]] = frozenset()
@@ -42,6 +43,12 @@ class Generation:
     costs: Costs
 
 
+_SIDES = (16, 32, 64, 128)
+_FMA_TILES = TileTable(
+    {"cooperative": (), "pipelined": ()},
+    grids=((2, 2), (4, 1), (1, 4), (4, 2), (2, 4)),
+    warps=tuple(sorted(((m, n) for m in _SIDES for n in _SIDES if m * n <= 64 * 64), key=sum)),
+)
 _LARGE = ((128, 256), (256, 128), (128, 128))
 _MMA_SYNC_TILES = TileTable(
     {"pipelined": (*_LARGE, (128, 64), (64, 128), (64, 64), (32, 128), (16, 128), (32, 32))},
@@ -89,9 +96,11 @@ HOPPER = Generation(
         has_setmaxnreg=True,
         has_dependent_launch=True,
     ),
-    {MMA_SYNC: _MMA_SYNC_TILES, WGMMA: _WGMMA_TILES},
+    {FMA: _FMA_TILES, MMA_SYNC: _MMA_SYNC_TILES, WGMMA: _WGMMA_TILES},
     Costs(),
 )
-AMPERE = Generation(Features(), {MMA_SYNC: _MMA_SYNC_TILES}, HOPPER.costs)  # no Ampere card was measured
+AMPERE = Generation(
+    Features(), {FMA: _FMA_TILES, MMA_SYNC: _MMA_SYNC_TILES}, HOPPER.costs
+)  # no Ampere card was measured
 
 GENERATIONS = {"sm_90a": HOPPER}  # any other architecture runs Ampere's kernels

@@ -75,3 +75,17 @@ def fragment(rows: int, columns: int, run: int = 2, *, warps: int = 1) -> Layout
     row = (Digit(warps, 32, is_thread=True), Digit(steps_down, run), _QUAD)
     column = (Digit(columns // (4 * run), run * steps_down), _LANE_IN_QUAD, Digit(run, 1))
     return Layout((row, column))
+
+
+SIMT_LANES = 4, 8  # of a warp, along the rows and the columns of its tile
+
+
+def simt_fragment(row_run: int, column_run: int, repeats: int = 1) -> Layout:
+    """A warp's part of an accumulator on the CUDA cores, where each lane holds a block of neighbours.
+
+    Shared memory serves two lanes at once if they read one address and are 1 or 2 apart. So lanes that are 1
+    apart share their columns, and lanes that are 2 apart share their rows. The pattern `repeats` along the
+    columns.
+    """
+    row = (Digit(2, 16, is_thread=True), Digit(2, 1, is_thread=True), Digit(row_run, repeats * column_run))
+    return Layout((row, (Digit(repeats, column_run), Digit(8, 2, is_thread=True), Digit(column_run, 1))))

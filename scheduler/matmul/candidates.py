@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.target.gpu import MAX_CLUSTER_BLOCKS, SMEM_RESERVED_BYTES_PER_BLOCK
 from tilefuse.scheduler.matmul.config import Config
-from tilefuse.scheduler.matmul.legality import obstacle
+from tilefuse.scheduler.matmul.legality import SIMT_ACCUMULATOR_REGISTERS, SIMT_DEPTH_BYTES, obstacle
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import Problem
 
 T = TypeVar("T")
+_Tile: TypeAlias = tuple[int, int, int]
+_Shape: TypeAlias = tuple[_Tile, Sequence[_Tile]]  # a block's tile, and warp tiles in order of choice
 
 _SPLITS = (2, 3, 4, 6, 8, 16)
 RASTER_ELEMENTS = 2048  # a wave of large tiles is then nearly square, and shares the most in the L2
@@ -127,50 +129,82 @@ def _making_room(config: Config) -> list[Config]:
     return [replace(config, stages=stages)] if config.input_smem_bytes and 2 <= stages < config.stages else []
 
 
+def _tensor_core_shapes(problem: Problem, p: MatmulParams, schedule: str) -> Iterator[_Shape]:
+    table, k = problem.tiles, 128 * 8 // problem.operands.bits
+    sides = list(table.blocks.get(schedule) or next(iter(table.blocks.values())))
+    if problem.operands.prologue == 1 and problem.atom.reads_shared:  # the operands change places
+        narrow = [(16, 256), (32, 256), (8, 128), (8, 256)] * (schedule != "pingpong")
+        sides = [(n, m) for m, n in sides if m % problem.atom.m == 0] + narrow
+    sides = _shared_out(sides, problem) if problem.epilogue.resident is None else _row_tiles(problem)
+    tiles = [(m, n, depth) for m, n in sides for depth in _depths(m, n, k, problem)]
+    if p.warp_tile is not None:
+        m, n, depth = p.warp_tile
+        tiles = [(a * m, b * n, depth) for a, b in table.grids]
+    for tile in _either(p.cta_tile, tiles):
+        yield tile, _either(p.warp_tile, _warp_tiles(problem, tile, schedule))
+
+
+def _simt_shapes(problem: Problem, p: MatmulParams, schedule: str) -> Iterator[_Shape]:
+    """A thread's tile decides the loads for each FMA, so each warp tile is a candidate of its own."""
+    depths = [max(8, SIMT_DEPTH_BYTES // max(4, problem.atom.accumulator.bytes))]
+    if not any(load.layout.k_major for load in problem.operands.loads):
+        depths.append(2 * depths[0])
+    warps = [(m, n, k) for m, n in problem.tiles.warps for k in (p.cta_tile[2:] if p.cta_tile else depths)]
+    for m, n, k in _either(p.warp_tile, warps):
+        for tile in _either(p.cta_tile, [(a * m, b * n, k) for a, b in problem.tiles.grids]):
+            yield tile, [(m, n, k)]
+
+
+def _simt_params(problem: Problem, p: MatmulParams) -> MatmulParams:
+    """The parameters with the defaults of FMAs, and without what only tensor cores can do.
+
+    One set applies to every product of a program, so those fields are no error here.
+    """
+    if p.split_k_mode == "stream":
+        p = replace(p, split_k=None, persistent=True)
+    if problem.mainloop.is_grouped:
+        p = replace(p, split_k=None, split_k_mode=None)
+    schedule = "cooperative" if p.schedule == "pingpong" else p.schedule
+    return replace(p, cluster=(1, 1), schedule=schedule, stages=p.stages or 3, raster=p.raster or 8)
+
+
+def _producer_pays(c: Config) -> bool:
+    """Whether FMAs gain by a producer, which needs long steps and transposes only words fast enough."""
+    transposes = any(load.layout.k_major for load in c.problem.operands.loads)
+    return c.accumulator_registers == SIMT_ACCUMULATOR_REGISTERS and (c.words == 1 or not transposes)
+
+
 def _variants(problem: Problem, p: MatmulParams) -> Iterator[list[Config]]:
     """Lists of configurations that differ only in how they meet the limits. The first legal one counts."""
-    table, k = problem.tiles, 128 * 8 // problem.operands.bits
-    schedules = list(table.blocks)
+    is_simt = problem.atom.is_simt
     if p.split_k is None and p.split_k_mode is None:  # stream-K finds its own split, with one kernel for all
-        splits = [("serial", 1), ("stream", 1)]
+        splits = [("serial", 1), *[("stream", 1)] * (not is_simt)]
     else:
         counts = [1] if p.split_k_mode == "stream" else _SPLITS
         splits = [(p.split_k_mode or "serial", count) for count in _either(p.split_k, counts)]
-    for schedule in _either(p.schedule, schedules):
-        sides = list(table.blocks.get(schedule, table.blocks[schedules[0]]))
-        if problem.operands.prologue == 1 and problem.atom.reads_shared:  # the operands change places
-            sides = [(n, m) for m, n in sides if m % problem.atom.m == 0] + [
-                (16, 256),
-                (32, 256),
-                (8, 128),
-                (8, 256),
-            ] * (schedule != "pingpong")
-        sides = _shared_out(sides, problem) if problem.epilogue.resident is None else _row_tiles(problem)
-        tiles = [(m, n, depth) for m, n in sides for depth in _depths(m, n, k, problem)]
-        if p.warp_tile is not None:
-            m, n, depth = p.warp_tile
-            tiles = [(a * m, b * n, depth) for a, b in table.grids]
-        pairs = [
-            (tile, cluster)
-            for tile in _either(p.cta_tile, tiles)
-            for cluster in _either(p.cluster, _clusters(problem, tile))
-        ]
-        for (tile, cluster), (mode, count) in itertools.product(pairs, splits):
-            persistent = _either(
-                p.persistent, [problem.features.has_warp_specialization or mode == "stream"]
-            )[0]
-            raster = p.raster or max(2, RASTER_ELEMENTS // tile[0])
-            shape = (cluster, schedule, persistent, raster, count, mode)
-            yield [
-                Config(problem, tile, warp_tile, p.stages or 1, *shape, staged)
-                for staged in _either(p.smem_epilogue, [True, False])
-                for warp_tile in _either(p.warp_tile, _warp_tiles(problem, tile, schedule))
-            ]
+    # On the CUDA cores a producer and a staged epilogue are wishes, and lanes store whole sectors without
+    # one.
+    stagings = (
+        [True] * bool(p.smem_epilogue) + [False] if is_simt else _either(p.smem_epilogue, [True, False])
+    )
+    for schedule in _either(p.schedule, list(problem.tiles.blocks)):
+        schedules = [schedule, *["pipelined"] * (is_simt and p.schedule == "cooperative")]
+        for tile, warp_tiles in (_simt_shapes if is_simt else _tensor_core_shapes)(problem, p, schedule):
+            for cluster, (mode, count) in itertools.product(
+                _either(p.cluster, _clusters(problem, tile)), splits
+            ):
+                persistent = _either(p.persistent, [problem.features.has_tma or mode == "stream"])[0]
+                rest = (persistent, p.raster or max(2, RASTER_ELEMENTS // tile[0]), count, mode)
+                yield [
+                    Config(problem, tile, warp_tile, p.stages or 1, cluster, each, *rest, staged)
+                    for each, staged, warp_tile in itertools.product(schedules, stagings, warp_tiles)
+                ]
 
 
 def candidates(problem: Problem, params: MatmulParams) -> tuple[Config, ...]:
     """The legal configurations within `params`. Raises `ScheduleError` if there are none."""
     legal, refused = [], []
+    params = _simt_params(problem, params) if problem.atom.is_simt else params
     for variants in _variants(problem, params):
         for config in variants:
             if not params.stages and not obstacle(config):
@@ -180,6 +214,8 @@ def candidates(problem: Problem, params: MatmulParams) -> tuple[Config, ...]:
             else:
                 legal += [config, *([] if params.stages else _making_room(config))]
                 break
+    if problem.atom.is_simt and params.schedule is None:
+        legal = [config for config in legal if not config.has_producer or _producer_pays(config)]
     if not legal:
         # The candidate that came closest shows what the parameters themselves rule out.
         raise ScheduleError(max(refused, key=lambda refusal: refusal.checks_passed).reason)

@@ -14,6 +14,8 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.target.atoms import MmaAtom
+from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.analysis.contraction import unfolded
 from tilefuse.scheduler.matmul.candidates import candidates
 from tilefuse.scheduler.matmul.config import Config
@@ -23,6 +25,7 @@ from tilefuse.scheduler.matmul.operands import loaded_view
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import Problem
 from tilefuse.scheduler.matmul.roles import Roles
+from tilefuse.scheduler.matmul.simt_cost import SimtModel
 
 SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
@@ -49,8 +52,8 @@ def _repeats(operand: TensorView, size: Callable[..., int]) -> float:
 class _Chooser:
     """The part of a ranking that does not depend on the sizes."""
 
-    def __init__(self, segment: Fusion, params: MatmulParams) -> None:
-        self.roles = roles = Roles(segment)
+    def __init__(self, segment: Fusion, atom: MmaAtom, params: MatmulParams) -> None:
+        self.roles = roles = Roles(segment, atom)
         if roles.resident is not None and roles.sides[roles.resident].extent.hi > LONGEST_ROW:
             raise ScheduleError(f"A cluster holds rows of at most {LONGEST_ROW}. Use fuse='never'.")
         self.model = _model(problem_of(roles), params)
@@ -69,9 +72,9 @@ class _Chooser:
         walked = size(*(axis.extent for axis in roles.outer_k))
         return Extents(
             size(*(axis.extent for axis in roles.batch)),
-            size(roles.sides[0].extent),
-            size(roles.sides[1].extent),
-            size(roles.k.extent),
+            size(volume(roles.side_axes[0])),
+            size(volume(roles.side_axes[1])),
+            size(volume(roles.k_axes)),
             walked if roles.offsets is None else 1,
             all(size(pitch) % LINE_BYTES == 0 for pitch in self.operand_pitches),
             all(size(pitch) % SECTOR_BYTES == 0 for pitch in self.output_pitches),
@@ -81,15 +84,15 @@ class _Chooser:
 
 
 @lru_cache(maxsize=256)
-def _model(problem: Problem, params: MatmulParams) -> Model:
-    return Model(candidates(problem, params))
+def _model(problem: Problem, params: MatmulParams) -> Model | SimtModel:
+    return (SimtModel if problem.atom.is_simt else Model)(candidates(problem, params))
 
 
 class Ranking:
     """Ranks the kernels for one segment."""
 
-    def __init__(self, segment: Fusion) -> None:
-        self._chooser = lru_cache(maxsize=64)(partial(_Chooser, segment))
+    def __init__(self, segment: Fusion, atom: MmaAtom) -> None:
+        self._chooser = lru_cache(maxsize=64)(partial(_Chooser, segment, atom))
 
     def scored(self, sizes: Mapping[Var, int], params: MatmulParams | None) -> list[tuple[Config, float]]:
         """The candidates with their estimated times, best first."""
@@ -112,6 +115,6 @@ def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -
     configs, times, handicap = list(model.configs), model.microseconds(extents), chooser.handicap
     handicap = handicap * np.where(model.is_wasteful(extents), 1000, 1)
     if params.split_k is None and params.split_k_mode is None and (more := model.finely_split(extents)):
-        configs, times = configs + more, np.concatenate([times, Model(more).microseconds(extents)])
+        configs, times = configs + more, np.concatenate([times, type(model)(more).microseconds(extents)])
         handicap = np.concatenate([handicap, np.full(len(more), WORTH_A_COMPILE)])
     return [(configs[n], times[n]) for n in np.argsort(times * handicap, kind="stable")]

@@ -13,9 +13,11 @@ from tilefuse.fusion.target.gpu import (
     MAX_REGISTERS_PER_THREAD,
     REGISTERS_PER_SM,
     TMA_MAX_BOX_SIDE,
+    VECTOR_BYTES,
     WARP_THREADS,
     WARPGROUP_THREADS,
 )
+from tilefuse.fusion.target.layouts import SIMT_LANES, Layout, fragment, simt_fragment
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import EpilogueReduction, Load, Problem
 from tilefuse.scheduler.matmul.roles import OutputLayout, Side
@@ -49,18 +51,52 @@ class Config:
     def atom(self) -> MmaAtom:
         return self.problem.atom
 
+    @cached_property
+    def lane_tile(self) -> tuple[int, int]:
+        """The rows and columns of each accumulator that one thread holds, on the CUDA cores."""
+        return self.warp_tile[self.rows] // SIMT_LANES[0], self.warp_tile[self.columns] // SIMT_LANES[1]
+
+    @cached_property
+    def runs(self) -> tuple[int, int]:
+        """A thread's neighbouring rows and columns of the accumulator, which one access can move."""
+        if not self.atom.is_simt:
+            return 1, 2
+        most = VECTOR_BYTES // 4 // self.words
+        return math.gcd(self.lane_tile[0], most), math.gcd(self.lane_tile[1], most)
+
+    @property
+    def words(self) -> int:
+        """The registers that one element of the accumulator takes."""
+        return max(1, self.atom.accumulator.bytes // 4)
+
     @property
     def instruction_rows(self) -> int:
-        return self.atom.m
+        """The rows of the smallest tile that MMA warps compute. With FMAs, each lane has one run of them."""
+        return SIMT_LANES[0] * self.runs[0] if self.atom.is_simt else self.atom.m
+
+    @property
+    def warp_rows(self) -> int:
+        return self.instruction_rows // self.atom.warps
+
+    @property
+    def piece_layout(self) -> Layout:
+        """Which lane and which register hold each element of one of the epilogue's pieces."""
+        if self.atom.is_simt:
+            return simt_fragment(*self.runs, self.piece // self.instruction_columns)
+        return fragment(WARP_ROWS, self.piece)
 
     @property
     def instruction_columns(self) -> int:
         """An atom that reads shared memory spans the warp tile, so as to read the rows only once."""
+        if self.atom.is_simt:
+            return SIMT_LANES[1] * self.runs[1]
         return self.warp_tile[self.columns] if self.atom.reads_shared else self.atom.n
 
-    @property
+    @cached_property
     def rows(self) -> Side:
         """The side that is the instruction's M. Where M is too short for that, the operands change places."""
+        if self.atom.is_simt:  # the columns are the side along which the result is stored
+            return 1 if self.problem.epilogue.outputs[0].contiguous == 0 else 0
         if self.problem.operands.prologue is not None and self.atom.reads_shared:
             return self.problem.operands.prologue  # only A may come from registers
         if (
@@ -96,7 +132,8 @@ class Config:
 
     def mma_warps(self, side: Side) -> Threads:
         """The parallel type of the loop over the warp tiles along one side."""
-        return Threads(self.warp_tile_threads * (self.warp_grid[0] if side else 1))
+        fastest = self.columns if self.atom.is_simt else 0
+        return Threads(self.warp_tile_threads * (1 if side == fastest else self.warp_grid[fastest]))
 
     def ranks(self, side: Side) -> Ranks:
         return Ranks(self.cluster[0] if side else 1)
@@ -161,9 +198,9 @@ class Config:
 
     @property
     def producer_registers(self) -> int:
-        """What the producer keeps: enough for tile coordinates, or for the addresses of a gather."""
+        """What the producer keeps, for tile coordinates, a gather's addresses or a tile to transpose."""
         wanted = 40 if all(load.layout.by_tma for load in self.problem.operands.loads) else 104
-        return min(wanted, self.launch_registers)
+        return min(88 if self.atom.is_simt else wanted, self.launch_registers)
 
     @property
     def launch_registers(self) -> int:
@@ -190,14 +227,16 @@ class Config:
     @property
     def accumulator_registers(self) -> int:
         elements = self.problem.operands.products * self.warp_tile[0] * self.warp_tile[1]
-        return elements * self.problem.atom.accumulator.bytes // 4 // self.warp_tile_threads
+        return elements * self.words // self.warp_tile_threads
 
     @property
     def registers(self) -> int:
         """About what a thread needs: accumulators, two sets of any fragments, and addresses."""
-        lengths = sum(
-            n * length for n, length in zip(self.problem.operands.copies, self.warp_tile, strict=False)
-        )
+        copies = self.problem.operands.copies
+        if self.atom.is_simt:
+            held = copies[self.rows] * self.lane_tile[0] + copies[self.columns] * self.lane_tile[1]
+            return self.accumulator_registers + 2 * held * self.words + 32
+        lengths = sum(n * length for n, length in zip(copies, self.warp_tile, strict=False))
         fragments = 0 if self.atom.reads_shared else 2 * lengths * MMA_K_BYTES // 128
         columns = self.warp_tile[self.columns]
         if (side := self.problem.operands.prologue) is not None:
@@ -217,6 +256,14 @@ class Config:
         )
         partial += self.has_column_scales * columns // 4
         return self.accumulator_registers + partial + fragments + (24 if self.atom.reads_shared else 40)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """The blocks that an SM must have room for. FMAs need other warps to hide a warp's waits."""
+        if self.has_producer or not self.atom.is_simt:
+            return 1
+        by_registers = REGISTERS_PER_SM // self.threads // min(self.registers, MAX_REGISTERS_PER_THREAD)
+        return max(1, min(by_registers, self.problem.gpu.smem_bytes_per_block // self.smem_bytes, 4))
 
     @property
     def direct_bytes(self) -> int:
@@ -246,7 +293,7 @@ class Config:
     @property
     def stage_bytes(self) -> int:
         (m, n, k), bits = self.cta_tile, self.problem.operands.staged_bits
-        return (m * bits(0) + n * bits(1)) * k // 8
+        return (m * bits(0) + n * bits(1)) * (k + self.atom.is_simt) // 8  # see `simt_staging` for the pad
 
     def is_staged(self, output: OutputLayout) -> bool:
         return self.smem_epilogue and output.contiguous is not None and not self.has_second_kernel
@@ -258,6 +305,8 @@ class Config:
     @property
     def piece(self) -> int:
         """The columns that the epilogue finishes at a time."""
+        if self.atom.is_simt:  # whole rows, so that neighbouring sectors are stored together
+            return self.warp_tile[self.columns]
         per_column = (
             sum(output.bytes for output in self.problem.epilogue.outputs if self.is_staged(output)) or 2
         )
@@ -269,13 +318,14 @@ class Config:
         """The shared memory for everything but the operands' stages."""
         staged = (output for output in self.problem.epilogue.outputs if self.is_staged(output))
         per_warp = sum(
-            -(-WARP_ROWS * self.piece * o.bytes // 256) * 256 * (1 + self.stores_by_tma(o)) for o in staged
+            -(-self.warp_rows * self.piece * o.bytes // 256) * 256 * (1 + self.stores_by_tma(o))
+            for o in staged
         )
         warps = self.consumers * self.consumer_threads // WARP_THREADS // self.warp_grid[2]
         slices = (
             (self.warp_grid[2] > 1) * self.consumers * self.consumer_threads * self.accumulator_registers * 4
         )
-        barriers = 512 * (self.problem.features.has_tma or self.shares_tiles)
+        barriers = 512 * (self.problem.features.has_tma or self.has_producer or self.shares_tiles)
         return (
             per_warp * warps
             + slices
@@ -291,7 +341,9 @@ class Config:
     def input_smem_bytes(self) -> int:
         """What prefetching the epilogue's matrices would take, or 0 if that cannot be done."""
         (m, n, _), is_split = self.cta_tile, self.shares_tiles or self.has_second_kernel
-        fits_boxes = self.rows == 0 and m <= TMA_MAX_BOX_SIDE and n % 32 == 0
+        fits_boxes = (
+            self.problem.features.has_tma and self.rows == 0 and m <= TMA_MAX_BOX_SIDE and n % 32 == 0
+        )
         is_possible = (
             self.has_producer and self.persistent and self.smem_epilogue and fits_boxes and not is_split
         )

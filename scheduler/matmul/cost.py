@@ -38,6 +38,11 @@ class Extents:
     repeats: tuple[float, ...] = (1.0, 1.0)  # of each element in an unfolded operand
     groups: int = 1  # of rows, each of which starts a new tile
 
+    def row_tiles(self, height: Array) -> Array:
+        """The tiles along M, at a guess where the rows fall into groups."""
+        rows = np.ceil(self.m / height)
+        return np.minimum(rows + (self.groups - 1) * np.maximum(0.5, 1 - rows / self.groups), self.m)
+
 
 def _slowest(c: FittedMmaCosts, *limits: Array) -> Array:
     """A smooth maximum."""
@@ -195,8 +200,7 @@ class Model:
         return (spread > 2 * MOST_PARTIALS) & (not self.problem.epilogue.outputs)
 
     def _work(self, e: Extents, c: FittedMmaCosts) -> _Work:
-        rows, columns = np.ceil(e.m / (self.bm * self.cm)), np.ceil(e.n / (self.bn * self.cn))
-        rows = np.minimum(rows + (e.groups - 1) * np.maximum(0.5, 1 - rows / e.groups), e.m)
+        rows, columns = e.row_tiles(self.bm * self.cm), np.ceil(e.n / (self.bn * self.cn))
         tiles, steps = e.batch * rows * columns, np.ceil(e.k / self.bk) * e.outer_k
         workers = self.workers
         visits, path, parts, skewed = self._deal(tiles, steps, workers)

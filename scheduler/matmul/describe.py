@@ -13,31 +13,40 @@ from tilefuse.fusion.ir.scalars import CONVERSIONS, FLOAT_ONLY
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, is_load
 from tilefuse.scheduler.analysis.online_reductions import online_form
-from tilefuse.scheduler.matmul.operands import contiguous_axis, fastest_atom, operand_layout
+from tilefuse.scheduler.matmul.operands import (
+    SLOW_FUNCTION_OPS,
+    UNCACHED_LOAD_OPS,
+    contiguous_axis,
+    fastest_atom,
+    operand_layout,
+)
 from tilefuse.scheduler.matmul.problem import Epilogue, EpilogueReduction, Load, Mainloop, Operands, Problem
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, Side, has_prologue, staged
 from tilefuse.scheduler.matmul.side_inputs import side_inputs
 from tilefuse.scheduler.passes.flatten_epilogue import flatten_epilogue
 from tilefuse.scheduler.passes.prologues import PACKINGS
 
-SLOW_FUNCTION_OPS = 8  # such as exp, against one for an addition
 LONGEST_ROW = 4096  # 8 blocks of 64x512
-UNCACHED_LOAD_OPS = 5  # of an element that its reader loads and widens alone
 
 
 def problem_of(roles: Roles) -> Problem:
-    op, is_fast = mma_of(roles.mma), all(mma_of(tv).fast_accumulate for tv in roles.mmas)
-    mainloop = Mainloop(fastest_atom(roles.mma), roles.offsets is not None, op.has_scales, is_fast)
+    is_scaled = mma_of(roles.mma).has_scales and not roles.atom.is_simt  # an FMA scales each term
+    is_fast = all(mma_of(tv).fast_accumulate for tv in roles.mmas)
+    mainloop = Mainloop(roles.atom, roles.offsets is not None, is_scaled, is_fast)
     return Problem(roles.mma.fusion.gpu, _operands(roles), mainloop, _epilogue(roles))
 
 
 def _operands(roles: Roles) -> Operands:
     a, b = factors = mma_of(roles.mma).factors
-    prologue = next((side for side in SIDES if has_prologue(factors[side])), None)
+    prologue = next((side for side in SIDES if has_prologue(factors[side]) and not roles.atom.is_simt), None)
     copies, loads = (len(roles.matrices(0)), len(roles.matrices(1))), []
     for side in SIDES:
-        plain = [Load(side, roles.operands[side], a.dtype.bits)] * copies[side]
-        loads += _prologue_loads(side, roles) if side == prologue else plain
+        if roles.atom.is_simt:
+            loads += [Load(side, roles.simt[tv].layout, 8 * tv.dtype.bytes) for tv in roles.matrices(side)]
+        elif side == prologue:
+            loads += _prologue_loads(side, roles)
+        else:
+            loads += [Load(side, roles.operands[side], a.dtype.bits)] * copies[side]
     ops = 0 if prologue is None else _prologue_ops(prologue, roles)
     return Operands((a.dtype, b.dtype), roles.operands, tuple(loads), copies, prologue, ops)
 
@@ -105,7 +114,7 @@ def row_length(segment: Fusion) -> tuple[Expr, int] | None:
     """The size of the side that a kernel would hold whole, if it is at most the number beside it."""
     if not any(isinstance(tv.definition, Reduction) for tv in segment.tensors):
         return None
-    roles = Roles(flatten_epilogue(segment))
+    roles = Roles(flatten_epilogue(segment), fastest_atom(segment.mmas[0]))
     if roles.resident is None:
         return roles.sides[1].extent, roles.short_row
     return roles.sides[roles.resident].extent, LONGEST_ROW

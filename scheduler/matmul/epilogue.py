@@ -1,4 +1,4 @@
-"""Schedules the epilogue. Each warp finishes pieces of 16 rows alone, with no block barrier."""
+"""Schedules the epilogue. Each warp finishes pieces of its tile alone, with no block barrier."""
 
 from __future__ import annotations
 
@@ -11,15 +11,14 @@ from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
-from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
-from tilefuse.fusion.target.layouts import fragment
 from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap
 from tilefuse.scheduler.matmul.config import INPUT_STAGES, Config
 from tilefuse.scheduler.matmul.reductions import join_pieces, schedule_reductions
 from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
 from tilefuse.scheduler.matmul.side_inputs import SideInput, cache, prefetch, side_inputs
 from tilefuse.scheduler.matmul.tiling import Tiles
+from tilefuse.scheduler.steps import vectorize
 
 STORES_IN_FLIGHT = 8
 
@@ -65,9 +64,7 @@ def schedule_epilogue(roles: Roles, tiles: Tiles, config: Config) -> None:
                 else:  # no output reads it, so it has loops of its own
                     tv.transform_like(first)
                     tv.inline_at(first, piece)
-                passes.append(
-                    _Pass([tv], piece, tv.distribute([rows, columns], fragment(WARP_ROWS, config.piece)))
-                )
+                passes.append(_Pass([tv], piece, tv.distribute([rows, columns], config.piece_layout)))
             join_pieces(roles, warp, piece, tiles, config)
         passes.append(_writers(roles, piece, rows, columns, tiles, config))
     schedule_reductions(roles, piece if tiles.is_by_piece else None, tiles, config)
@@ -89,8 +86,9 @@ def _cache(side: SideInput, passes: list[_Pass], roles: Roles, tiles: Tiles, con
         found = [reader for op in own.ops for reader in readers[op]]
         if found and _index_alike(found, roles.axis_map):
             is_at_hand = config.prefetches_inputs and side.merges is not None
-            is_by_rows = is_at_hand and tiles.blocks_of_rows in found[0].loop
-            cache(own, found[0], tiles.blocks_of_rows if is_by_rows else step.piece, step.registers[-1])
+            is_by_rows = (is_at_hand or config.atom.is_simt) and tiles.blocks_of_rows in found[0].loop
+            run = step.registers[-1] if config.runs[1] > 1 else None
+            cache(own, found[0], tiles.blocks_of_rows if is_by_rows else step.piece, run)
     columns = roles.mma.axes.index(roles.sides[config.columns])
     for reduction in roles.reductions:  # of which each thread needs a few values
         if (own := part([reduction])).ops and (not side.tv.axes or side.tv.axes[columns].is_broadcast):
@@ -106,7 +104,7 @@ def _index_alike(readers: list[TensorView], axis_map: AccumulatorMap) -> bool:
 
 def _by_pieces(tv: TensorView, tiles: Tiles, config: Config) -> tuple[IterDomain, ...]:
     """Returns the warps, the loop over a warp's pieces, and the rows and columns of one."""
-    warp, rows = tv.split(tiles.rows, WARP_ROWS, name="warp")
+    warp, rows = tv.split(tiles.rows, config.warp_rows, name="warp")
     piece, columns = tv.split(tiles.columns, config.piece, name="piece")
     blocks = [tiles.blocks_of_rows] if tiles.blocks_of_rows in tv.loop else []
     tv.reorder([warp, piece, *blocks, rows, columns])
@@ -116,7 +114,7 @@ def _by_pieces(tv: TensorView, tiles: Tiles, config: Config) -> tuple[IterDomain
 
 def _whole_tile(held: TensorView, tiles: Tiles, config: Config) -> _Pass:
     _, piece, rows, columns = _by_pieces(held, tiles, config)
-    return _Pass([held], piece, held.distribute([rows, columns], fragment(WARP_ROWS, config.piece)))
+    return _Pass([held], piece, held.distribute([rows, columns], config.piece_layout))
 
 
 def _writers(
@@ -124,7 +122,7 @@ def _writers(
 ) -> _Pass:
     """The tensors that take the outputs' values from the accumulator's registers."""
     writers = [_staged(o, tiles, config) if config.is_staged(o.layout) else o.tv for o in roles.outputs]
-    registers = writers[0].distribute([rows, columns], fragment(WARP_ROWS, config.piece))
+    registers = writers[0].distribute([rows, columns], config.piece_layout)
     for writer in writers[1:]:
         writer.transform_like(writers[0])
     return _Pass(writers, piece, registers)
@@ -138,6 +136,9 @@ def _store(roles: Roles, writers: _Pass, rows: IterDomain, columns: IterDomain, 
             slow, fast = (rows, columns) if along_columns else (columns, rows)
             _write_staged(writer, slow, fast, writers.registers, along_columns, config)
             _store_staged(output, slow, fast, config)
+        elif config.atom.is_simt:
+            for run in writers.registers[-1:]:
+                vectorize(writer, run)
         elif along_columns and output.layout.vector > 1:
             writer.parallelize({writers.registers[-1]: P.Vectorize})
         by_tma += [writer] * config.stores_by_tma(output.layout)
@@ -175,7 +176,7 @@ def _write_staged(
             staged.parallelize({pairs: P.Unroll})
             matrices = [pair, *matrices]
         staged.parallelize(dict.fromkeys(matrices, P.Matrix))
-    elif along_columns:
+    elif along_columns and config.runs[1] > 1:
         staged.parallelize({registers[-1]: P.Vectorize})
 
 

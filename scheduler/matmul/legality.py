@@ -7,9 +7,18 @@ from typing import NamedTuple
 
 from tilefuse.fusion.ir.nodes import SCALE_BLOCK
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
-from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, TMA_MAX_BOX_SIDE
+from tilefuse.fusion.target.gpu import (
+    MAX_BLOCK_THREADS,
+    MAX_CLUSTER_BLOCKS,
+    REGISTERS_PER_SM,
+    TMA_MAX_BOX_SIDE,
+    VECTOR_BYTES,
+)
+from tilefuse.fusion.target.layouts import SIMT_LANES
 from tilefuse.scheduler.matmul.config import Config
 
+SIMT_ACCUMULATOR_REGISTERS = 128  # of a thread
+SIMT_DEPTH_BYTES = 64  # of a tile along K
 MAX_STAGES = 24  # their barriers must fit the room that is set aside
 
 
@@ -33,9 +42,11 @@ def _shape(tile: tuple[int, ...]) -> str:
 def _schedule(c: Config) -> Iterator[str]:
     arch, blocks = c.problem.gpu.arch, c.cluster[0] * c.cluster[1]
     features = c.problem.features
-    if features != c.problem.gpu.features and (c.has_producer or blocks > 1):
+    if c.atom.is_simt:
+        yield from _transposing_producer(c) if c.has_producer else ()
+    elif features != c.problem.gpu.features and (c.has_producer or blocks > 1):
         yield f"{c.atom.a.name} has no wgmma. Use schedule='pipelined' and cluster=(1, 1)."
-    if c.has_producer and not features.has_warp_specialization:
+    elif c.has_producer and not features.has_warp_specialization:
         yield f"schedule={c.schedule!r} needs sm_90a. On {arch}, use schedule='pipelined'."
     if blocks > 1 and not features.has_clusters:
         yield f"cluster={c.cluster} needs sm_90a. On {arch}, use cluster=(1, 1)."
@@ -61,6 +72,17 @@ def _schedule(c: Config) -> Iterator[str]:
         yield f"split_k_mode='stream' finds its own parts. Leave out split_k={c.split_k}."
 
 
+def _transposing_producer(c: Config) -> Iterator[str]:
+    """A producer for FMAs has too few threads for narrow loads, and too few registers for a deeper tile."""
+    loads, size = c.problem.operands.loads, c.atom.accumulator.bytes
+    is_wide = all(load.layout.vector * size == VECTOR_BYTES for load in loads)
+    held = sum(c.cta_tile[load.side] * max(1, len(load.layout.source_bytes)) for load in loads)
+    fits = c.cta_tile[2] * size == SIMT_DEPTH_BYTES and max(c.cta_tile) <= 256 and held <= 384
+    is_possible = c.problem.gpu.features.has_warp_specialization and c.consumer_threads == 256
+    if not (is_possible and is_wide and fits and c.stages > 1):
+        yield "A producer for FMAs needs sm_90a, aligned rows and eight warps. Use schedule='pipelined'."
+
+
 def _tiles(c: Config) -> Iterator[str]:
     unit, step = "warpgroup" if c.atom.warps > 1 else "warp", c.problem.atom.k
     tile = f"A {unit}'s tile {_shape(c.warp_tile)}"
@@ -70,12 +92,15 @@ def _tiles(c: Config) -> Iterator[str]:
         yield f"Scales along K need a k that divides {SCALE_BLOCK}, unlike that of cta_tile={c.cta_tile}."
     if c.warp_tile[2] % step:
         yield f"{tile} needs a k that is a multiple of the instruction's {step}."
+    if c.atom.is_simt and (c.warp_tile[c.rows] % SIMT_LANES[0] or c.warp_tile[c.columns] % SIMT_LANES[1]):
+        lanes = SIMT_LANES[c.rows], SIMT_LANES[c.columns]
+        yield f"{tile} must be a multiple of {_shape(lanes)}, its lanes. Change cta_tile or warp_tile."
     if c.warp_tile[c.rows] % c.instruction_rows or c.warp_tile[c.columns] % 8:
         yield (
             f"{tile} needs one side that is a multiple of {c.instruction_rows} and "
             "one that is a multiple of 8. Change cta_tile or warp_tile."
         )
-    if c.instruction_columns > c.atom.n:
+    if c.atom.reads_shared and c.instruction_columns > c.atom.n:
         yield f"{tile} is wider than {c.atom.kind.opcode}'s {c.atom.n}. Use a narrower warp_tile."
     if c.atom.reads_shared and not any(
         a.n == c.instruction_columns for a in c.problem.gpu.mma_atoms(c.atom.a, c.atom.b)
@@ -106,7 +131,15 @@ def _threads(c: Config) -> Iterator[str]:
             f"A {_shape(c.cta_tile)} tile in parts of {_shape(c.warp_tile)} needs {c.threads} threads, "
             f"and a block has {MAX_BLOCK_THREADS}. Use a larger warp_tile."
         )
-    if c.registers > c.register_limit:
+    if c.atom.is_simt:
+        if c.accumulator_registers > min(
+            SIMT_ACCUMULATOR_REGISTERS, REGISTERS_PER_SM // 2 // c.consumer_threads
+        ):
+            yield (
+                f"{c.consumer_threads} threads would each hold {c.accumulator_registers} registers of sums. "
+                "Use a smaller warp_tile or cta_tile."
+            )
+    elif c.registers > c.register_limit:
         yield (
             f"A warp_tile of {_shape(c.warp_tile)} needs about {c.registers} registers a thread, "
             f"{c.accumulator_registers} of them accumulators; a block of {c.threads} threads has "
@@ -115,6 +148,8 @@ def _threads(c: Config) -> Iterator[str]:
 
 
 def _loads(c: Config) -> Iterator[str]:
+    if c.atom.is_simt:  # threads load any tile
+        return
     if c.problem.operands.prologue is not None and (
         c.problem.mainloop.promotes or c.problem.epilogue.resident == c.rows
     ):
@@ -154,5 +189,5 @@ def _memory(c: Config) -> Iterator[str]:
             f"of shared memory, and the epilogue {c.other_smem_bytes // 1024} more; {gpu.arch} has "
             f"{gpu.smem_bytes_per_block // 1024}. {way_out}."
         )
-    if c.stages > MAX_STAGES:
+    if c.stages > MAX_STAGES and (c.has_producer or not c.atom.is_simt):
         yield f"stages={c.stages} is more than a ring can have. Use stages={most}."

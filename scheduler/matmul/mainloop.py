@@ -1,4 +1,7 @@
-"""The loop over K: operands go from global to shared memory, and from there into the tensor cores."""
+"""The loop over K: operands go from global to shared memory, and from there into the MMAs.
+
+A circular buffer software-pipelines the loads. With warp specialization, a producer issues them.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,14 @@ import itertools
 
 from tilefuse.fusion.ir.nodes import Copy
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import circular_buffer
+from tilefuse.fusion.target.layouts import Layout, simt_fragment
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.promotion import place_partial
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, staged
+from tilefuse.scheduler.matmul.simt_staging import stage_for_fmas
 from tilefuse.scheduler.matmul.staging import Loops, compute_fragments, load_fragments, stage
 from tilefuse.scheduler.matmul.tiling import Tiles
 from tilefuse.scheduler.steps import merge_all
@@ -25,31 +31,36 @@ def schedule_mainloop(roles: Roles, tiles: Tiles, config: Config) -> None:
         for operand in dict.fromkeys(mma.operands[side] for mma in products):
             readers = [mma for mma in products if mma.operands[side] is operand]
             is_computed = config.problem.operands.prologue == side
-            for matrix, load in zip(staged(operand), loads, strict=False):
-                how, name = Copy.Tma if load.layout.by_tma else Copy.Async, f"{'ab'[side]}{next(count) or ''}"
-                shared.append(
-                    matrix.cache_after(how, consumers=None if is_computed else readers, name=f"{name}_smem")
-                )
-                stage(shared[-1], readers[0], load, loops, tiles, config)
+            for matrix in [operand] if config.atom.is_simt else staged(operand):
+                load, name = next(loads), f"{'ab'[side]}{next(count) or ''}_smem"
+                if config.atom.is_simt:
+                    shared.append(
+                        stage_for_fmas(roles.simt[matrix], readers, side, loops, tiles, config, name)
+                    )
+                else:
+                    how = Copy.Tma if load.layout.by_tma else Copy.Async
+                    shared.append(
+                        matrix.cache_after(how, consumers=None if is_computed else readers, name=name)
+                    )
+                    stage(shared[-1], readers[0], load, loops, tiles, config)
                 if load.packing == 1 and (is_computed or not config.atom.reads_shared):
                     fragments.append(load_fragments(shared[-1], readers[0], load, loops, config))
             if is_computed:
                 compute_fragments(operand, readers[0], side, loops, config)
     if config.atom.reads_shared:
-        waits = (
-            config.problem.mainloop.promotes or config.problem.operands.prologue is not None
-        )  # for registers to be free again
+        # Promotion and prologues wait for each step's MMAs, which frees their registers.
+        waits = config.problem.mainloop.promotes or config.problem.operands.prologue is not None
         in_flight = 0 if waits else min(1, config.stages - 1)
         circular_buffer(shared, config.stages, producer=config.producer, in_flight=in_flight)
     else:
-        circular_buffer(shared, config.stages)
+        circular_buffer(shared, config.stages, producer=config.producer)
         circular_buffer(fragments, 2)
 
 
 def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> Loops:
     acc = roles.mma
     acc.name = "acc"
-    k_tile, k_in_tile = acc.split(roles.k.named("k"), config.cta_tile[2], name="k_tile")
+    k_tile, k_in_tile = acc.split(merge_all(acc, roles.k_axes).named("k"), config.cta_tile[2], name="k_tile")
     if tiles.groups is None:
         k_tile = merge_all(acc, [*roles.outer_k, k_tile])
     else:
@@ -68,10 +79,31 @@ def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> Loops:
     ]
     acc.reorder([k_tile, *spread, blocks_of_columns, tiles.rows, columns, k])
     acc.parallelize({k_unit: P.Threads(config.consumer_threads // config.warp_grid[2])})
-    acc.parallelize(
-        {k_step: P.Unroll, blocks_of_columns: P.Unroll, tiles.rows: P.Mma, columns: P.Mma, k: P.Mma}
-    )
-    return Loops(acc, k_tile, k_in_tile, k_step, blocks_of_columns, (tiles.rows, columns, k))
+    acc.parallelize({k_step: P.Unroll, blocks_of_columns: P.Unroll})
+    rows = tiles.rows
+    if config.atom.is_simt:
+        rows, columns = _spread_over_lanes(acc, tiles, blocks_of_columns, columns, config)
+        acc.parallelize({k: P.Unroll})
+    else:
+        acc.parallelize({rows: P.Mma, columns: P.Mma, k: P.Mma})
+    return Loops(acc, k_tile, k_in_tile, k_step, blocks_of_columns, (rows, columns, k))
+
+
+def _spread_over_lanes(
+    acc: TensorView, tiles: Tiles, blocks_of_columns: IterDomain, columns: IterDomain, config: Config
+) -> tuple[IterDomain, IterDomain]:
+    """Divides one instruction tile of FMAs between a warp's lanes. Returns each lane's rows and columns."""
+    runs = []
+    for axis, digits in zip((tiles.rows, columns), simt_fragment(*config.runs).axes, strict=True):
+        *of_lanes, of_registers = digits
+        lanes, run = acc.split(axis, of_registers.extent, name="lane")
+        acc.distribute([lanes], Layout((tuple(of_lanes),)))
+        runs.append(run)
+    registers = [tiles.blocks_of_rows, runs[0], blocks_of_columns, runs[1]]  # a thread finishes row after row
+    registers = [axis for axis in registers if axis in acc.own_loops]
+    acc.reorder([*(axis for axis in acc.own_loops if axis not in registers), *registers])
+    acc.parallelize(dict.fromkeys(runs, P.Unroll))
+    return runs[0], runs[1]
 
 
 def _follow(sibling: TensorView, roles: Roles, loops: Loops, tiles: Tiles) -> TensorView:

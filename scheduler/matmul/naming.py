@@ -6,16 +6,19 @@
 reads: architecture, operation, the types of the operands, the accumulator and the first output, instruction,
 block tile, warpgroups (Hopper) or warps along m, n and k, stages, cluster, schedule, grid, raster, split-K,
 epilogue, layout, and the elements in the widest store. For the types `i4x2` and `u4x2`, k counts pairs.
+On the CUDA cores the instruction is `fma`.
 """
 
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.ir.nodes import NIBBLES
+from tilefuse.fusion.target.atoms import MmaAtom
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.operands import OperandLayout
 from tilefuse.scheduler.matmul.params import SCHEDULES, SPLIT_K_MODES, MatmulParams
@@ -31,10 +34,10 @@ def _joined(numbers: tuple[int, ...]) -> str:
     return "x".join(map(str, numbers))
 
 
-def _operand_type(dtype: DataType, layout: OperandLayout) -> str:
+def _operand_type(atom: MmaAtom, dtype: DataType, layout: OperandLayout) -> str:
     if layout.is_packed:
         return f"{NIBBLES[dtype].short}x2"
-    return "tf32" if dtype is DataType.Float else dtype.short
+    return "tf32" if dtype is DataType.Float and not atom.is_simt else dtype.short
 
 
 def kernel_name(c: Config) -> str:
@@ -42,10 +45,10 @@ def kernel_name(c: Config) -> str:
     parts = [
         problem.gpu.arch.replace("_", ""),
         "conv" if any(operand.is_unfolded for operand in problem.operands.layouts) else "gemm",
-        *map(_operand_type, problem.operands.dtypes, problem.operands.layouts),
+        *map(partial(_operand_type, c.atom), problem.operands.dtypes, problem.operands.layouts),
         problem.atom.accumulator.short,
         (problem.epilogue.outputs[0].dtype if problem.epilogue.outputs else problem.atom.accumulator).short,
-        f"m{c.instruction_rows}n{c.instruction_columns}k{problem.atom.k}",
+        "fma" if c.atom.is_simt else f"m{c.instruction_rows}n{c.instruction_columns}k{problem.atom.k}",
         _joined(c.cta_tile),
         f"warps{_joined(c.warp_grid)}",
         f"s{c.stages}",

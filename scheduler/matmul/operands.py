@@ -29,6 +29,9 @@ from tilefuse.fusion.target.gpu import VECTOR_BYTES
 from tilefuse.scheduler.analysis.contraction import find_view, unfolded
 from tilefuse.scheduler.rejections import Reason, Rejection
 
+SLOW_FUNCTION_OPS = 8  # such as exp, against one for an addition
+UNCACHED_LOAD_OPS = 5  # of an element that its reader loads and widens alone
+
 
 @dataclass(frozen=True)
 class OperandLayout:
@@ -39,6 +42,12 @@ class OperandLayout:
     box_rows: int = 0  # if not 0, a box's height must divide this
     is_packed: bool = False  # whether each of its bytes is two 4-bit integers
     scale_rows: int = 0  # the rows that share a scale along K, or 0 if all do
+    # On the CUDA cores, threads move the elements.
+    vector: int = 1  # the elements in the widest aligned load, along the contiguous side
+    is_scattered: bool = False  # whether it is K-major, but even its neighbours along K lie apart
+    is_copied: bool = True  # whether its bytes go to shared memory unchanged, with zeros for padding
+    ops: int = 0  # that the threads compute for each element on its way there
+    source_bytes: tuple[int, ...] = ()  # of an element of each matrix that they load for it
 
     def has_several_scales(self, rows: int) -> bool:
         """Whether the rows of a tile may differ in their scales."""

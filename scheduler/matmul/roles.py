@@ -10,16 +10,19 @@ from typing import Literal, TypeAlias
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Partial, Pointwise, Reduction, Staged, Tiled, mma_of
+from tilefuse.fusion.ir.nodes import Partial, Pointwise, Reduction, Staged, Tiled, is_grouped, mma_of
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_load, is_view, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.inlining import elements_read
+from tilefuse.fusion.target.atoms import MmaAtom
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
+from tilefuse.scheduler.analysis.access import long_axes
 from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap, Reshaping
-from tilefuse.scheduler.analysis.contraction import k_axes, tiled_axis, tiled_sides
+from tilefuse.scheduler.analysis.contraction import k_axes, own_axes, tiled_axis, tiled_sides
 from tilefuse.scheduler.analysis.online_reductions import normalizes
 from tilefuse.scheduler.matmul.operands import contiguous_axis, operand_layout
+from tilefuse.scheduler.matmul.simt_operands import SimtOperand
 
 Side: TypeAlias = Literal[0, 1]  # M and the first operand, or N and the second
 SIDES: tuple[Side, Side] = (0, 1)
@@ -85,22 +88,25 @@ def _has_loops(tv: TensorView) -> bool:
 class Roles:
     """Sorts a segment's axes into M, N, K and batch, and its tensors into operands and epilogue.
 
-    Of several M, N or K axes one is tiled, preferably a contiguous one. The others are plain loops.
+    Tiles cover the `side_axes` and the `k_axes`, and any other axis is a plain loop. Tensor cores take boxes
+    of memory, so each of those lists has one axis, preferably a contiguous one. FMAs merge all axes of a
+    kind.
     """
 
-    def __init__(self, fusion: Fusion) -> None:
-        self.mmas = fusion.mmas  # they share one operand, and have one shape
+    def __init__(self, fusion: Fusion, atom: MmaAtom) -> None:
+        self.atom, self.mmas = atom, fusion.mmas  # they share one operand, and have one shape
         self.mma = mma = self.mmas[0]
         self.axis_map = AccumulatorMap.of(fusion)
         self.offsets = mma_of(mma).offsets
-        self.loaded = [staged(operand)[0] for operand in mma.operands[:2]]
-        contiguous = list(map(contiguous_axis, self.loaded))
-        self.sides = tiled_sides(mma, contiguous)
-        self.k = tiled_axis(mma, k_axes(mma), contiguous)
-        self.batch = [axis for axis in mma.axes if not axis.is_broadcast and axis not in self.sides]
-        self.outer_k = [axis for axis in mma.reduction_axes if axis is not self.k]
-        pairs = zip(self.loaded, contiguous, strict=True)
-        self.operands = tuple(operand_layout(tv, d == mma.logical.index(self.k), mma) for tv, d in pairs)
+        self.simt: dict[TensorView, SimtOperand] = {}  # by the operand
+        if atom.is_simt:
+            self._merge_axes(fusion.outputs[0])
+        else:
+            self._choose_axes()
+        self.sides, self.k = (self.side_axes[0][-1], self.side_axes[1][-1]), self.k_axes[-1]
+        tiled = {*self.side_axes[0], *self.side_axes[1]}
+        self.batch = [axis for axis in long_axes(mma.axes) if axis not in tiled]
+        self.outer_k = [axis for axis in mma.reduction_axes if axis not in self.k_axes]
         self.reductions = [tv for tv in fusion.tensors if isinstance(tv.definition, Reduction)]
         self.resident = self._resident_side()
         self.full, self.row_values = self._classify()
@@ -108,6 +114,34 @@ class Roles:
         reduced = (tv for tv in fusion.outputs if tv in self.row_values or _is_partial(tv.operands[0]))
         self.reduced_outputs = [ReducedOutput(tv, self._missing_sides(tv)) for tv in reduced]
         self.held = self._held()
+
+    def _choose_axes(self) -> None:
+        mma = self.mma
+        self.loaded = [staged(operand)[0] for operand in mma.operands[:2]]
+        contiguous = list(map(contiguous_axis, self.loaded))
+        self.side_axes = [[axis] for axis in tiled_sides(mma, contiguous)]
+        self.k_axes = [tiled_axis(mma, k_axes(mma), contiguous)]
+        pairs, k = zip(self.loaded, contiguous, strict=True), mma.logical.index(self.k_axes[0])
+        self.operands = tuple(operand_layout(tv, d == k, mma) for tv, d in pairs)
+
+    def _merge_axes(self, out: TensorView) -> None:
+        """Merges each side's axes in the order in which the first output has them in memory."""
+        mma, found = self.mma, self.axis_map.reshaping(out)
+        assert found is not None
+        in_memory = [part for axis in out.allocation for part in found.splits.get(axis, [axis])]
+        order = sorted(found.merges, key=lambda axis: in_memory.index(found.merges[axis][-1]))
+        self.side_axes = [
+            [axis for axis in order if mma.logical.index(axis) in own_axes(mma, s)] for s in SIDES
+        ]
+        self.k_axes = long_axes(mma.reduction_axes[is_grouped(mma) :])
+        for product, side in itertools.product(self.mmas, SIDES):
+            own = (
+                [product.logical[mma.logical.index(a)] for a in axes]
+                for axes in (self.side_axes[side], self.k_axes)
+            )
+            self.simt[product.operands[side]] = SimtOperand(product, side, *own)
+        self.loaded = [self.simt[operand].staged for operand in mma.operands[:2]]
+        self.operands = tuple(self.simt[operand].layout for operand in mma.operands[:2])
 
     def sides_of(self, reduction: TensorView) -> tuple[Side, ...]:
         """The sides of a tile that a reduction of a flat epilogue reduces."""
@@ -231,7 +265,7 @@ class Roles:
         vector = max(1, view.alignment // tv.dtype.bytes)
         if self.offsets is not None and side == 0:  # a group starts at any row
             vector = 1
-        if len(found.merges[self.sides[side]]) > 1 or run is not tv.axes[d]:
+        if sum(len(found.merges[axis]) for axis in self.side_axes[side]) > 1 or run is not tv.axes[d]:
             vector = math.gcd(vector, run.extent.divisor)
         # A TMA store is a box in the merged axes, and clips a row only to 16 bytes.
         is_strided = not found.splits and all(

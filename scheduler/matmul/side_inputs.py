@@ -95,21 +95,24 @@ def prefetch(side: SideInput, roles: Roles, tile: IterDomain) -> tuple[TensorVie
     return shared, SideInput(back, side.ops, side.merges)
 
 
-def cache(side: SideInput, reader: TensorView, piece: IterDomain, pair: IterDomain | None) -> None:
-    """Load a piece's part of the input before any of it is needed. A row or a column is loaded only once."""
+def cache(side: SideInput, reader: TensorView, piece: IterDomain, run: IterDomain | None) -> None:
+    """Loads a piece's part of the input before any of it is needed. A row or a column is loaded only once.
+
+    `run` is a thread's neighbouring columns, which one access moves if it can.
+    """
     view = global_view(side.tv)
-    tv = side.tv.cache_after(
-        consumers=side.ops, name=f"{(side.tv if view is None else view.base).name}_piece"
-    )
-    box = tv.inline_at(reader, piece)
-    if pair is None or pair not in box:
+    name = f"{(side.tv if view is None else view.base).name}_piece"
+    tv = side.tv.cache_after(consumers=side.ops, name=name)
+    if run not in tv.inline_at(reader, piece):
         return
-    assert tv.window is not None
-    is_one_access = side.merges is not None
+    assert tv.window is not None and run is not None
+    is_one_access, width = side.merges is not None and run.extent == 2, run.extent.lo
     if view is not None and view.base.memory is not None:
         address = view.offset + algebra.dot(tv.window.index, view.strides)
-        start = algebra.substitute(address, {pair.var: ZERO})
-        is_aligned = start.divisor % 2 == 0 and view.base.memory.alignment >= 2 * view.base.dtype.bytes
-        is_one_access = address - start == pair.var and is_aligned
+        start = algebra.substitute(address, {run.var: ZERO})
+        is_aligned = (
+            start.divisor % width == 0 and view.base.memory.alignment >= width * view.base.dtype.bytes
+        )
+        is_one_access = address - start == run.var and is_aligned
     if is_one_access:
-        tv.parallelize({pair: P.Vectorize})
+        tv.parallelize({run: P.Vectorize})

@@ -29,7 +29,7 @@ class Loops:
     k_in_tile: IterDomain  # as it was before it was split further
     k_step: IterDomain
     blocks_of_columns: IterDomain
-    tile: tuple[IterDomain, IterDomain, IterDomain]  # the instruction's
+    tile: tuple[IterDomain, IterDomain, IterDomain]  # the instruction's, or with FMAs one lane's
 
 
 def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tiles, config: Config) -> None:
@@ -79,9 +79,15 @@ def load_fragments(
     shared: TensorView, acc: TensorView, load: Load, loops: Loops, config: Config
 ) -> TensorView:
     """Loads a staged matrix to registers, four 8x8 matrices at a time where possible."""
+    name = shared.name.replace("smem", "fragments")
+    if config.atom.is_simt:
+        tv, run = shared.cache_after(name=name), loops.tile[load.side != config.rows]
+        if run in tv.inline_at(acc, loops.k_step):
+            tv.parallelize({run: P.Vectorize})
+        return tv
     is_alike = shared.dtype.bits == config.problem.operands.bits
     how = fragment_copy(shared.dtype, load.layout) if is_alike else Copy.Plain
-    tv = shared.cache_after(how, name=shared.name.replace("smem", "fragments"))
+    tv = shared.cache_after(how, name=name)
     matrices = _as_fragments(tv, acc, load.side, loops, config)
     if load.side != config.rows and loops.blocks_of_columns.extent % 2 == 0:
         pairs, pair = tv.split(loops.blocks_of_columns, 2, name="j")

@@ -10,6 +10,7 @@ from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.scheduler.steps import merge_all
 
 THREADS = 128
+MOST_PARTS_FOR_A_THREAD = 64  # FMAs leave more to the reduction scheduler, which shares them out
 LOADS_IN_FLIGHT = 16  # there are few results and many parts, so each thread must hide the latency itself
 
 

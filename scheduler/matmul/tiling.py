@@ -14,6 +14,7 @@ from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
 from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import resident_clusters
+from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import ReducedOutput, Roles, Side
 from tilefuse.scheduler.steps import merge_all
@@ -26,6 +27,7 @@ class Tiles:
     """Axes of the first output. Pairs are in the order (M, N)."""
 
     innermost: IterDomain  # of the loops outside one tile
+    sides: tuple[IterDomain, IterDomain]  # of a block's tile, before it is divided
     ranks: tuple[IterDomain, IterDomain]
     mma_warps: tuple[IterDomain, IterDomain]  # the loops over the warp tiles
     blocks_of_rows: IterDomain  # each as tall as the instruction
@@ -60,7 +62,7 @@ def _reduced_axes(output: ReducedOutput, roles: Roles, config: Config) -> dict[I
 
 
 def k_steps(roles: Roles, config: Config) -> Expr:
-    tiles = algebra.ceildiv(roles.k.extent, config.cta_tile[2])
+    tiles = algebra.ceildiv(volume(roles.k_axes), config.cta_tile[2])
     return algebra.multiply(tiles, *(axis.extent for axis in roles.outer_k))
 
 
@@ -85,13 +87,14 @@ def tile_output(roles: Roles, config: Config) -> Tiles:
     """Tiles the first output, or a held tensor if no output has a value for each element."""
     out, *followers = _hold(roles)
     whole = _merged_axes(out, roles)
-    m, n = whole[roles.sides[0]].named("m"), whole[roles.sides[1]].named("n")
+    m, n = (merge_all(out, [whole[axis] for axis in axes]) for axes in roles.side_axes)
+    m, n = m.named("m"), n.named("n")
     batch = [whole[axis].named("batch") for axis in roles.batch]
 
     groups = None if roles.offsets is None else out.split_groups(m, config.cta_tile[0], roles.mma)
     m_tile, m = out.split(m, config.cta_tile[0], name="m_tile") if groups is None else groups.outputs
     n_tile, n = out.split(n, config.cta_tile[1], name="n_tile")
-    counts = m_tile, n_tile
+    counts, sides = (m_tile, n_tile), (m, n)
     m_tile, m_rank = out.split(m_tile, config.cluster[0], name="m_tile")
     n_tile, n_rank = out.split(n_tile, config.cluster[1], name="n_tile")
     out.reorder([*batch, m_tile, n_tile, m_rank, n_rank, m, n])
@@ -146,4 +149,4 @@ def tile_output(roles: Roles, config: Config) -> Tiles:
         if tv.window is None and not is_by_piece:
             roles.inline_in_tile(tv, outer[-1])
     ranks, units = (m_rank, n_rank), (m_unit, n_unit)
-    return Tiles(outer[-1], ranks, units, blocks_of_rows, rows, columns, sharing, groups, is_by_piece)
+    return Tiles(outer[-1], sides, ranks, units, blocks_of_rows, rows, columns, sharing, groups, is_by_piece)

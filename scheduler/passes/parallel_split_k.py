@@ -7,14 +7,15 @@ from tilefuse.fusion.ir.rewrite import Rewriter, copy_fusion
 from tilefuse.fusion.ir.tensor import Strided
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import Roles
+from tilefuse.scheduler.steps import merge_all
 
 
 def split_k_in_parallel(segment: Fusion, config: Config) -> tuple[Fusion, Fusion]:
     """A fusion whose output is the workspace, and one whose last input it is."""
     segment = copy_fusion(segment)
-    roles = Roles(segment)
+    roles = Roles(segment, config.atom)
     total = roles.mma
-    k_tile, k = total.split(roles.k, config.cta_tile[2])
+    k_tile, k = total.split(merge_all(total, roles.k_axes), config.cta_tile[2])
     _, k_tile = total.split(k_tile, config.split_k, inner=False)
     partial = total.rfactor([*roles.outer_k, total.merge(k_tile, k)])
     innermost = total.axes.index(roles.sides[0 if roles.outputs[0].layout.contiguous == 0 else 1])

@@ -168,7 +168,7 @@ def split_partial_reductions(segment: Fusion, config: Config) -> tuple[Fusion, F
     Both read the segment's inputs. The first writes the other outputs and then the partial results, which are
     the second's last inputs.
     """
-    roles, new = Roles(segment), Rewriter(segment)
+    roles, new = Roles(segment, config.atom), Rewriter(segment)
     totals = {tv: roles.sides_of(tv) for tv in roles.reductions if not roles.is_resident(tv)}
     builders = {sides: _Parts(new, sides, roles, config) for sides in dict.fromkeys(totals.values())}
 

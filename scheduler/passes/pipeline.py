@@ -46,8 +46,8 @@ PASSES: tuple[Pass, ...] = (
     unify_equal_sizes,  # sizes that happen to be equal become one variable, so that siblings fuse
 )
 # The planner then runs `split_long_reductions` while it searches. Extraction applies `sink_into_prologue` to
-# an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions` and
-# `split_k_in_parallel`.
+# an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,
+# `split_k_in_parallel` and `separate_sums`.
 
 MAX_DECISIONS = 64  # that one pass remembers the result of
 

@@ -21,7 +21,6 @@ from tilefuse.scheduler.analysis.access import (
 )
 from tilefuse.scheduler.analysis.contraction import MAX_SIBLINGS, is_matrix_product, is_on_tensor_cores
 from tilefuse.scheduler.analysis.online_reductions import online_form, private_chain
-from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import Options
 from tilefuse.scheduler.rejections import Feature
 from tilefuse.scheduler.sizes import SizeClass
@@ -41,10 +40,6 @@ class _Limits:
 
 _ALONG_MEMORY = _Limits(rows_per_block=1, blocks_per_sm=1, min_length=65536, piece=8192, max_pieces=32768)
 _ACROSS_MEMORY = _Limits(rows_per_block=256, blocks_per_sm=4, min_length=1024, piece=256, max_pieces=512)
-_MATRIX_PRODUCT = _Limits(
-    rows_per_block=64 * 64, blocks_per_sm=1, min_length=4096, piece=1024, max_pieces=256
-)
-_PIECE_UNIT = 16  # of a product whose number of parts is given, so that its loads stay aligned
 
 
 @dataclass(frozen=True)
@@ -62,16 +57,14 @@ class LongReductions:
         self._all: dict[TensorView, _LongReduction] = {}
         self._products: dict[TensorView, frozenset[TensorView]] = {}  # whose epilogue could hold a tensor
         for tv in fusion.tensors:
-            if is_on_tensor_cores(tv, allow_tf32=options.allow_tf32):
-                self._products[tv] = frozenset([tv])
+            if is_matrix_product(tv):  # its scheduler splits K. Only tensor cores reduce in their epilogue.
+                self._products[tv] = frozenset([tv] * is_on_tensor_cores(tv, allow_tf32=options.allow_tf32))
                 continue
             before = () if isinstance(tv.definition, MmaOp) else map(self._products.get, tv.operands)
             self._products[tv] = frozenset().union(*filter(None, before))
             if tv.reduction_axes:
                 axis = innermost_logical_axis(tv, innermost)
-                self._all[tv] = _LongReduction(
-                    tv, None if axis is None else tv.logical.index(axis), options.params
-                )
+                self._all[tv] = _LongReduction(tv, None if axis is None else tv.logical.index(axis))
             if len(self._products[tv]) > MAX_SIBLINGS:  # a residual stream: only the last ones can matter
                 self._products[tv] = frozenset(
                     sorted(self._products[tv], key=lambda x: x.serial)[-MAX_SIBLINGS:]
@@ -114,26 +107,17 @@ class LongReductions:
 
 
 class _LongReduction:
-    def __init__(self, tv: TensorView, innermost: int | None, params: MatmulParams | None) -> None:
+    def __init__(self, tv: TensorView, innermost: int | None) -> None:
         """`innermost` is the place, in the logical domain, of the axis along which the operand lies."""
         self.rows, self.length = volume(tv.axes), volume(tv.reduction_axes)
         self.innermost = innermost
-        self.params: MatmulParams | None = None
         is_across = innermost is not None and not tv.logical[innermost].is_reduction
         self.limits = _ACROSS_MEMORY if is_across else _ALONG_MEMORY
-        if is_matrix_product(tv):
-            self.limits, self.innermost, self.params = _MATRIX_PRODUCT, None, params
 
     def piece(self, sizes: SizeClass, gpu: Gpu) -> int | None:
         """The length of a piece, or None to leave the reduction whole."""
         limits = self.limits
         blocks, length = evaluate(self.rows, sizes) // limits.rows_per_block, evaluate(self.length, sizes)
-        if (params := self.params) is not None and (params.split_k or params.split_k_mode):
-            if params.split_k_mode != "parallel" or params.split_k == 1:
-                return None
-            if params.split_k:
-                part = -(-length // (params.split_k * _PIECE_UNIT)) * _PIECE_UNIT
-                return part if part < length else None
         if blocks >= limits.blocks_per_sm * gpu.sm_count or length < limits.min_length:
             return None
         piece = limits.piece

@@ -14,8 +14,8 @@ from tilefuse.scheduler.analysis.access import innermost_axes, is_empty, is_tran
 from tilefuse.scheduler.analysis.layouts import dense_layout
 from tilefuse.scheduler.passes.simplify import is_declared_8_bits
 from tilefuse.scheduler.rejections import Rejection
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, ProductGroup, Store
-from tilefuse.scheduler.segment.operands import Operand
+from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.operands import AsWritten, Operand
 
 # A tensor, and a number for the chain of views through which it is read.
 Evaluations: TypeAlias = frozenset[tuple[TensorView, int]]
@@ -42,7 +42,7 @@ class Cuts:
         self.stored: dict[TensorView, Store] = {}  # what later kernels read instead of computing it
         self.after: dict[TensorView, int] = {}  # the last group whose results a tensor reads from memory
         self.evaluations: dict[TensorView, Evaluations] = {}
-        self.factors: dict[TensorView, dict[int, Operand]] = {}  # of the products on tensor cores, by place
+        self.factors: dict[TensorView, dict[int, Operand]] = {}  # of the matrix products, by place
         self.probes: list[tuple[Operand, bool]] = []  # the cuts hold for sizes at which these answers do
         self.unsplit: list[TensorView] = []  # long reductions that no epilogue took
         self.rounded: set[TensorView] = set()  # stored narrow, so every kernel that computes one rounds it
@@ -50,8 +50,13 @@ class Cuts:
 
     def cut(self, operand: TensorView, why: Rejection) -> int:
         """Stores the operand, or what it is a view of. Returns the number of the group that writes it."""
-        source = beneath(operand, lambda tv: is_transparent(tv) or is_declared_8_bits(tv))
+        source = self.source(operand)
         return self.store(source, why).group.number if source.operands else -1
+
+    @staticmethod
+    def source(operand: TensorView) -> TensorView:
+        """The tensor that a cut at the operand stores."""
+        return beneath(operand, lambda tv: is_transparent(tv) or is_declared_8_bits(tv))
 
     def store(self, value: TensorView, reason: Rejection, memory: Strided | None = None) -> Store:
         if value not in self.stored:
@@ -98,7 +103,7 @@ class Cuts:
 
     def preferred_axis(self, value: TensorView) -> int | None:
         group = self.group_of.get(value)
-        if isinstance(group, MatmulGroup | ProductGroup):
+        if isinstance(group, MatmulGroup):
             return group.frame.columns_axis(value)
         return self.innermost.get(value)
 
@@ -124,10 +129,13 @@ class Cuts:
     def needed(self, group: Group, values: Iterable[TensorView]) -> list[TensorView]:
         """What the group's kernel computes or loads for these values, operands first.
 
-        A product's factors are left out: `factors` says how those reach it.
+        The factors of a product on tensor cores are left out: `factors` says how those reach it.
         """
 
         def sources(tv: TensorView) -> Sequence[TensorView]:
-            return tv.operands[2:] if tv in self.factors else tv.operands
+            if tv not in self.factors:
+                return tv.operands
+            factors = (self.factors[tv][slot] for slot in (0, 1))
+            return [*(factor.value for factor in factors if isinstance(factor, AsWritten)), *tv.operands[2:]]
 
         return backward_slice(values, lambda tv: self.is_loaded(tv, group), sources)

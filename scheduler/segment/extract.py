@@ -22,7 +22,7 @@ from tilefuse.scheduler.protocol import SegmentKind
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
-from tilefuse.scheduler.segment.operands import Operand
+from tilefuse.scheduler.segment.operands import AsWritten, Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,9 @@ class _Extraction:
         tensors = cuts.needed(group, [store.value for store in group.stores])
         computed = [tv for tv in tensors if not cuts.is_loaded(tv, group)]
         factors = [factor for tv in computed for factor in cuts.factors.get(tv, {}).values()]
-        read = [source for factor in factors for source in factor.sources]
+        read = [
+            source for factor in factors if not isinstance(factor, AsWritten) for source in factor.sources
+        ]
         given = {tv for tv in (*tensors, *read) if isinstance(tv, TensorView) and cuts.is_loaded(tv, group)}
         sources: list[Store | Input] = []
         for tv in sorted(given, key=lambda tv: tv.serial):
@@ -116,6 +118,8 @@ class _Extraction:
         return new.copy(tv)
 
     def _factor(self, operand: Operand) -> TensorView:
+        if isinstance(operand, AsWritten):
+            return self._new[operand.value]
         if operand not in self._factors:
             value = operand.rounding(self._cuts.rounded)
             inner = Rewriter(value.fusion, into=self._new.fusion)

@@ -95,26 +95,8 @@ class RowGroup(Group):
         return list(extents) == logical_shape(self.space.first) and len(self.stores) < MAX_STORES
 
 
-class ProductGroup(Group):
-    """A matrix product for which there is no instruction, with its epilogue."""
-
-    kind = SegmentKind.Product
-
-    def __init__(self, number: int, mma: TensorView) -> None:
-        super().__init__(number)
-        self.frame = AccumulatorMap(mma)
-
-    def admit(self, tv: TensorView) -> Rejection | None:
-        if tv.reduction_axes:
-            return Rejection(Reason.ReducesProduct)
-        return None if self.frame.is_in_place(tv) else Rejection(Reason.NotInPlace)
-
-    def can_also_write(self, extents: tuple[Expr, ...], memory: Strided) -> bool:
-        return False
-
-
 class MatmulGroup(Group):
-    """Matrix products on tensor cores that share an operand, with their epilogue."""
+    """Matrix products that share an operand, with their epilogue."""
 
     kind = SegmentKind.Matmul
 
@@ -126,7 +108,7 @@ class MatmulGroup(Group):
         refused: Refusals,
         long: Container[TensorView],
     ) -> None:
-        """The `long` reductions would take two kernels of their own."""
+        """The `long` reductions would take two kernels of their own. The CUDA cores have no `sides`."""
         super().__init__(number)
         self._refused, self._long = refused, long
         self.reductions: list[TensorView] = []
@@ -223,6 +205,8 @@ class MatmulGroup(Group):
         return is_possible and not self._refusal(Feature.WholeRows) and normalizes(reduction)
 
     def _reduction_obstacle(self, tv: TensorView) -> Rejection | None:
+        if not self._sides:
+            return Rejection(Reason.ReducesProduct)
         if why := self._refusal(Feature.Reductions):
             return Rejection(Reason.ReductionsRefused, cause=why)
         reduced = self.frame.reduced(tv) if isinstance(tv.definition, Reduction) else frozenset()

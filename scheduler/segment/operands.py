@@ -60,6 +60,8 @@ class Operand:
     The segmenter tries layouts on these, and extraction copies the chosen one into the segment.
     """
 
+    is_computed = False  # whether the kernel has a prologue for it
+
     def __init__(
         self,
         mma: TensorView,
@@ -138,9 +140,18 @@ class Operand:
         return None
 
 
+class AsWritten(Operand):
+    """A factor of FMAs, whose threads follow any views and ops. Its value is in the whole fusion."""
+
+    def __init__(self, mma: TensorView, slot: int, sources: Sequence[Source], is_computed: bool) -> None:
+        super().__init__(mma, slot, mma.operands[slot], sources)
+        self.is_computed, self.layout = is_computed, (None, None)
+
+
 class Prologue(Operand):
     """A factor that the kernel computes from tensors with these `layouts`."""
 
+    is_computed = True
     _rewrite: Callable[[Container[TensorView]], TensorView | None]
 
     @staticmethod

@@ -1,12 +1,13 @@
-"""Places products on tensor cores: which share a kernel, and how each factor reaches it.
+"""Places matrix products: which share a kernel, and how each factor reaches it.
 
 A factor is computed by a prologue, loaded as it lies, or loaded from a repacked copy, in that order of
-choice.
+choice. The CUDA cores never need a copy.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Hashable
+from operator import attrgetter
 
 from tilefuse.fusion.index.expr import ONE, Expr
 from tilefuse.fusion.ir.memory import global_view
@@ -23,7 +24,7 @@ from tilefuse.scheduler.passes.prologues import prologue_sources
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup, Store
-from tilefuse.scheduler.segment.operands import Operand, Prologue, loading_axis
+from tilefuse.scheduler.segment.operands import AsWritten, Operand, Prologue, loading_axis
 from tilefuse.scheduler.sizes import SizeClass
 
 
@@ -33,10 +34,11 @@ class Products:
         self._copies: dict[Hashable, Store] = {}
         self._open: dict[Hashable, list[MatmulGroup]] = {}  # those that may take a sibling, by their shape
 
-    def group_for(self, mma: TensorView) -> MatmulGroup:
+    def group_for(self, mma: TensorView, is_simt: bool) -> MatmulGroup:
         cuts, notes = self._cuts, []
         factors = cuts.factors[mma] = {}
-        alike = self._open.setdefault(product_shape(mma), [])
+        alike = self._open.setdefault((product_shape(mma), is_simt), [])
+        load = self._as_written if is_simt else self._loaded
         for group in sorted(alike, key=lambda group: group.number):
             first = group.products[0]
             common = None if len(group.products) == MAX_SIBLINGS else common_factor(first, mma)
@@ -46,19 +48,19 @@ class Products:
                 notes = [Rejection(Reason.SiblingRefused, Label.of(mma), Label.of(first), cause=why)]
                 continue
             if (other := 1 - common) not in factors:
-                computed = self._computed(mma, other) if group.prologue == other else None
-                factors[other] = computed or self._loaded(mma, other)
+                computed = self._computed(mma, other, is_simt) if group.prologue == other else None
+                factors[other] = computed or load(mma, other, None)
             if self._adopts(group, mma, common):
                 return group
         for slot in sorted({0, 1} - factors.keys(), key=lambda slot: _narrowest(mma.operands[slot])):
             known = factors.get(1 - slot)
-            computed = None if isinstance(known, Prologue) else self._computed(mma, slot)
-            factors[slot] = computed or self._loaded(mma, slot, _tiled_depth(mma, known) if known else None)
-        sides = tiled_sides(mma, [factors[slot].layout[0] for slot in (0, 1)])
+            computed = None if known and known.is_computed else self._computed(mma, slot, is_simt)
+            factors[slot] = computed or load(mma, slot, _tiled_depth(mma, known) if known else None)
+        sides = () if is_simt else tiled_sides(mma, [factors[slot].layout[0] for slot in (0, 1)])
         group = MatmulGroup(len(cuts.groups), mma, sides, self._refused, self._long)
         group.notes, group.prologue = (
             notes,
-            next((slot for slot in factors if isinstance(factors[slot], Prologue)), None),
+            next((slot for slot in factors if factors[slot].is_computed), None),
         )
         cuts.groups.append(group)
         alike.append(group)
@@ -70,7 +72,7 @@ class Products:
         theirs, own = cuts.factors[group.products[0]], cuts.factors[mma]
         stores = (each if isinstance(each, Store) else cuts.stored.get(each) for each in own[other].sources)
         is_ready = all(store.group.number < group.number for store in stores if store)
-        if (group.prologue == other) != any(isinstance(factor, Prologue) for factor in own.values()):
+        if (group.prologue == other) != any(factor.is_computed for factor in own.values()):
             return False
         if (group.stores and not is_ready) or theirs[other].layout != own[other].layout:
             return False
@@ -86,10 +88,10 @@ class Products:
         self._cuts.probes.append((operand, obstacle is None))
         return obstacle
 
-    def _computed(self, mma: TensorView, slot: int) -> Operand | None:
+    def _computed(self, mma: TensorView, slot: int, is_simt: bool) -> Operand | None:
         """The factor as a prologue, unless that is impossible or another kernel has the factor at hand."""
         cuts, factor = self._cuts, mma.operands[slot]
-        value = beneath(factor, is_view)
+        value = source_of(factor) if is_simt else beneath(factor, is_view)
         group, rank = cuts.group_of.get(value), len(long_axes(value.axes))
 
         def is_given(tv: TensorView) -> bool:
@@ -99,6 +101,12 @@ class Products:
         is_free = mma_of(mma).is_plain and (mma, Feature.Prologue) not in self._refused
         is_written = value in cuts.readable or (group is not None and not isinstance(group, RowGroup))
         sources = prologue_sources(factor, is_given) if is_free and not is_written else None
+        if sources is not None and is_simt:
+            if is_given(value):  # threads widen and conjugate what they load in any case
+                return None
+            for tv in filter(attrgetter("operands"), sources):
+                cuts.store(tv, Rejection(Reason.PrologueReads).of(mma))
+            return AsWritten(mma, slot, sources, is_computed=True)
         if sources is None or len(depth := set(matrix_axes(mma, slot)) - set(own_axes(mma, slot))) != 1:
             return None
         layouts = {tv: cuts.fixed_layout(tv) or cuts.natural_layout(tv) for tv in sources}
@@ -109,7 +117,15 @@ class Products:
                 cuts.store(tv, Rejection(Reason.PrologueReads).of(mma), layouts[tv]).memory = layouts[tv]
         return operand
 
-    def _loaded(self, mma: TensorView, slot: int, depth: int | None = None) -> Operand:
+    def _as_written(self, mma: TensorView, slot: int, depth: int | None) -> Operand:
+        """The factor of FMAs as a view of memory, in whatever layout its writer prefers."""
+        factor, reason = mma.operands[slot], Rejection(Reason.ReadsManyTimes)
+        if why := self._refused.get((mma, Feature.Prologue)):
+            reason = Rejection(Reason.PrologueRefused, cause=why)
+        self._cuts.cut(factor, reason.of(mma))
+        return AsWritten(mma, slot, [self._cuts.source(factor)], is_computed=False)
+
+    def _loaded(self, mma: TensorView, slot: int, depth: int | None) -> Operand:
         """The factor as a view of memory, which is not contiguous along another K axis than `depth`."""
         cuts, factor = self._cuts, mma.operands[slot]
         source = beneath(factor, is_view)

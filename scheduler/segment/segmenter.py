@@ -18,7 +18,7 @@ from tilefuse.scheduler.analysis.contraction import is_matrix_product, is_on_ten
 from tilefuse.scheduler.plan import Options
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, ProductGroup, Refusals, RowGroup
+from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup
 from tilefuse.scheduler.segment.products import Products
 from tilefuse.scheduler.segment.stores import place_stores
 from tilefuse.scheduler.sizes import SizeClass
@@ -59,14 +59,15 @@ class _Segmenter:
     def visit(self, tv: TensorView) -> None:
         cuts, self._cut_off = self._cuts, set()
         cuts.after[tv] = -1
-        if tv not in cuts.partials and is_on_tensor_cores(tv, allow_tf32=self._options.allow_tf32):
+        if is_matrix_product(tv):
             for scale in tv.operands[2:]:
                 self._cut(scale, tv, Rejection(Reason.LoadsScales))
-            cuts.group_of[tv], cuts.evaluations[tv] = self._products.group_for(tv), frozenset([(tv, 0)])
+            is_simt = not is_on_tensor_cores(tv, allow_tf32=self._options.allow_tf32)
+            cuts.group_of[tv], cuts.evaluations[tv] = (
+                self._products.group_for(tv, is_simt),
+                frozenset([(tv, 0)]),
+            )
             return
-        if is_matrix_product(tv):
-            for operand in tv.operands:
-                self._cut(operand, tv, Rejection(Reason.ReadsManyTimes))
         self._bound_evaluations(tv)
 
         group = self._join(tv)
@@ -88,11 +89,8 @@ class _Segmenter:
 
     def _start(self, reduction: TensorView) -> Group:
         groups = self._cuts.groups
-        groups.append(
-            group := (ProductGroup if is_matrix_product(reduction) else RowGroup)(len(groups), reduction)
-        )
-        if isinstance(group, RowGroup):
-            self._walks[group] = self._walk(reduction)
+        groups.append(group := RowGroup(len(groups), reduction))
+        self._walks[group] = self._walk(reduction)
         return group
 
     def _join(self, tv: TensorView) -> Group | None:

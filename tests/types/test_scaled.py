@@ -1,4 +1,4 @@
-"""8-bit floats: scales, and partial sums that are folded into float32."""
+"""8-bit floats: scales, and partial sums that are promoted to float32."""
 
 import numpy as np
 import pytest

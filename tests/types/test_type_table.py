@@ -88,4 +88,4 @@ def test_cell(device, pair, arch, instruction, operation, copies, turn):
     if named := re.match(r"`(.*)` (k\d+)", instruction):
         assert re.search(rf"\b{named[1]}[a-z_.]*\.m\d+n\d+{named[2]}\.", kernel.cuda_code)
     else:
-        assert "_product_" in kernel.name
+        assert "_fma_" in kernel.name

@@ -135,7 +135,7 @@ def small_products_pay(monkeypatch):
 def assert_on_tensor_cores(program):
     names = [kernel.name for kernel in program.kernels]
     assert any("mma" in kernel.cuda_code for kernel in program.kernels), names
-    assert not any("_product_" in name for name in names)
+    assert not any("_fma_" in name for name in names)
 
 
 @pytest.mark.usefixtures("small_products_pay")

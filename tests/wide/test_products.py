@@ -18,7 +18,7 @@ def operands(m, n, k, orders="CC", dtype=F32):
 
 def compiled(function, *inputs, kernels=1, **options):
     program = tilefuse.jit(function).compile(*inputs, **options)
-    assert len(program.kernels) == kernels and "_product_" in program.kernels[0].name
+    assert len(program.kernels) == kernels and "_fma_" in program.kernels[0].name
     return program
 
 
@@ -62,10 +62,10 @@ def test_two_results_in_different_orders_and_one_in_place(device):
 @pytest.mark.parametrize(
     ("split", "kernels", "name"),
     [
-        ({"split_k": 3}, 1, "serial3"),
-        ({"split_k": 40, "split_k_mode": "serial"}, 1, "serial40"),
-        ({"split_k_mode": "stream"}, 1, "stream"),
-        ({"split_k": 3, "split_k_mode": "parallel"}, 2, "s3"),
+        ({"split_k": 3}, 1, "_serial3_"),
+        ({"split_k": 40, "split_k_mode": "serial"}, 1, "_serial40_"),
+        ({"split_k_mode": "stream"}, 1, "_stream1_"),
+        ({"split_k": 3, "split_k_mode": "parallel"}, 2, "_parallel3_"),
     ],
 )
 @pytest.mark.parametrize("orders", ["CC", "FF"])
@@ -73,8 +73,68 @@ def test_split_k(device, orders, split, kernels, name):
     a, b = operands(36, 20, 150, orders)
     options = {"device": device, "params": MatmulParams(**split), "kernels": kernels}
     program = compiled(lambda a, b: ops.relu(a @ b), a, b, **options)
-    assert program.kernels[0].name.endswith(name)
+    assert name in program.kernels[0].name
     assert_exact(program(a, b), np.maximum(a @ b, 0))
+
+
+@pytest.mark.parametrize(
+    ("params", "name"),
+    [
+        ({"persistent": True, "cta_tile": (16, 32, 8)}, "_persistent_"),
+        ({"smem_epilogue": True}, "_staged_"),
+        ({"cta_tile": (32, 32, 16), "warp_tile": (16, 32, 8)}, "_warps2x1x2_"),
+        ({"cta_tile": (12, 24, 5), "warp_tile": (4, 8, 5), "stages": 1}, "_12x24x5_"),
+        # Only tensor cores can do these, and one set of parameters serves every product of a program.
+        ({"cluster": (2, 1), "schedule": "pingpong", "persistent": False}, "_c1x1_"),
+        ({"split_k_mode": "stream", "split_k": 2, "persistent": False}, "_stream1_"),
+    ],
+)
+def test_other_parameters(device, params, name):
+    a, b = operands(36, 44, 40)
+    program = compiled(ops.matmul, a, b, device=device, params=MatmulParams(**params))
+    (kernel,) = program.kernels
+    assert name in kernel.name
+    assert_exact(program(a, b), a @ b)
+    assert compiled(ops.matmul, a, b, device=device, params=kernel.params).kernels[0].name == kernel.name
+
+
+PRODUCER = MatmulParams(cta_tile=(32, 64, 16), warp_tile=(8, 32, 16), schedule="cooperative")
+
+
+@pytest.mark.parametrize(
+    ("orders", "params"), [("CC", None), ("FF", None), ("CF", PRODUCER), ("FC", PRODUCER)]
+)
+def test_a_prologue_runs_on_the_way_to_shared_memory(device, orders, params):
+    def layer(a, b, scale):
+        y = ops.relu(a * scale) + 1  # which is not zero beyond K
+        return y @ b + y
+
+    (a, b), scale = operands(36, 20, 20, orders), integers((20,), F32)
+    program = compiled(layer, a, b, scale, device=device, arch="sm_90a", fuse="always", params=params)
+    assert_exact(program(a, b, scale), program.reference(a, b, scale))
+
+
+def test_siblings_may_lie_differently(device):
+    (x, gate), up = operands(36, 20, 24), np.asfortranarray(integers((24, 20), F32, seed=2))
+    program = compiled(lambda x, g, u: ops.relu(x @ g) * (x @ u), x, gate, up, device=device, fuse="always")
+    assert_exact(program(x, gate, up), np.maximum(x @ gate, 0) * (x @ up))
+
+
+@pytest.mark.parametrize(("order", "params"), [("C", None), ("F", MatmulParams(split_k=2))])
+def test_a_row_meets_only_its_own_groups_matrix(device, order, params):
+    x, w = np.asarray(integers((44, 12), F32), order=order), integers((4, 12, 20), F32)
+    ends = np.array([5, 5, 23, 41], np.int32)
+    program = compiled(ops.grouped_mm, x, w, ends, device=device, params=params)
+    expected = np.zeros((44, 20), F32)
+    for matrix, start, end in zip(w, [0, *ends], ends, strict=False):
+        expected[start:end] = x[start:end] @ matrix
+    assert_exact(program(x, w, ends), expected)
+
+
+def test_few_tiles_share_a_long_k():
+    spec = TensorSpec((64, 1 << 18), DataType.Float)
+    params = compiled(lambda a, b: a @ b.T, spec, spec, device="sim", kernels=2).kernels[0].params
+    assert (params.split_k_mode, params.split_k > 16) == ("parallel", True)
 
 
 def test_what_lies_beyond_k_is_not_multiplied(device):
@@ -111,13 +171,12 @@ def test_the_largest_tile_does_not_spill():
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"stages": 99}, "99 stages need .* Use fewer stages"),
-        ({"cta_tile": (64, 64, 16), "warp_tile": (48, 32, 16)}, "must divide"),
-        ({"cta_tile": (64, 64, 16), "warp_tile": (32, 32, 8)}, "no slice-K"),
+        ({"stages": 99}, "99 stages of .* Use stages="),
+        ({"cta_tile": (64, 64, 16), "warp_tile": (48, 32, 16)}, "does not divide"),
         ({"warp_tile": (128, 128, 8)}, "registers of sums"),
         ({"warp_tile": (30, 32, 8)}, "multiple of"),
     ],
 )
 def test_parameters_that_do_not_suit(params, message):
-    with pytest.raises(ScheduleError, match=f"Float product on the CUDA cores: .*{message}"):
+    with pytest.raises(ScheduleError, match=message):
         compiled(ops.matmul, *operands(8, 8, 8), device="sim", params=MatmulParams(**params))

@@ -13,7 +13,7 @@ from tilefuse.profiler.flags import Flag
 from tilefuse.scheduler.matmul.naming import parse_kernel_name
 from tilefuse.scheduler.matmul.params import SCHEDULES, SPLIT_K_MODES, MatmulParams
 
-# The candidates within some parameters, by name and best first. Empty if tensor cores are not used.
+# The candidates within some parameters, by name and best first. Empty if there is no matrix product.
 Candidates: TypeAlias = Callable[[MatmulParams], Mapping[str, MatmulParams]]
 
 _TILE, _CLUSTER = ("cta_m", "cta_n", "cta_k"), ("cluster_m", "cluster_n")
@@ -56,7 +56,7 @@ def columns(name: str, params: MatmulParams) -> dict[str, Any]:
     found |= zip((*_TILE, *_CLUSTER, *_WARPS), (*params.cta_tile, *params.cluster, *warps), strict=True)
     if instruction := re.search(r"_m(\d+)n(\d+)k(\d+)_", name):
         found |= zip(_INSTRUCTION, map(int, instruction.groups()), strict=True)
-    return {"op_class": "tensorop", "cluster_k": 1, **found}
+    return {"op_class": "tensorop" if instruction else "simt", "cluster_k": 1, **found}
 
 
 def _params(values: Mapping[str, Any]) -> MatmulParams:
@@ -96,7 +96,7 @@ def select(values: Mapping[str, Any], patterns: Sequence[str], candidates: Candi
     found = dict(_within(given, candidates))
     if not found:
         raise ScheduleError(
-            "This problem uses no tensor cores, so it has no kernels to choose among. Omit the kernel flags."
+            "This problem runs as a reduction, so it has no kernels to choose among. Omit the kernel flags."
         )
     if not patterns:
         return list(found.values())[:1]
