@@ -12,6 +12,7 @@ from tilefuse import InputError, plan_cache
 from tilefuse.runtime import store
 
 cached_models = importlib.import_module("cached_models")
+region = importlib.import_module("tilefuse.backend.region")
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,8 @@ def graph_entries():
 
 
 def test_another_process_with_a_copy_of_the_cache_traces_nothing_and_gets_the_same_bits(folder, tmp_path):
+    region._dispatcher.cache_clear()  # what other tests have left in memory would not reach the folder
+    plan_cache._in_memory.clear()
     digest, traced = cached_models.run()
     assert traced >= 4
     shutil.move(folder, tmp_path / "copy")
@@ -139,7 +142,7 @@ def test_workers_make_the_kernels_that_one_process_makes(folder, caplog):
 
     x, sources = torch.rand(3, 5), []
     for count in ("0", "2"):
-        importlib.import_module("tilefuse.backend.region")._dispatcher.cache_clear()
+        region._dispatcher.cache_clear()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TILEFUSE_WORKERS", count)
             patch.setattr(plan_cache, "COMPILER_VERSION", count)

@@ -125,7 +125,9 @@ def _function(function: Any) -> str:
         name, is_known = f"{home}.{own_name}", home.partition(".")[0] in _PACKAGES
         if isinstance(function, FunctionType):  # a wrapper of the user's may have taken the name
             owners = sys.modules.get(home), torch.Tensor
-            is_known &= any(function in vars(owner).values() for owner in owners if owner is not None)
+            is_known &= any(
+                function is each for owner in filter(None, owners) for each in vars(owner).values()
+            )
             is_known &= function.__code__.co_filename.startswith(TORCH_FOLDER)
         else:
             is_known &= isinstance(function, BuiltinFunctionType | type) or hasattr(function, "__objclass__")
