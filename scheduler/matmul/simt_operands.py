@@ -40,7 +40,7 @@ class SimtOperand:
         """`side` and `k` are the product's axes that a tile merges."""
         operand = mma.operands[slot]
         self.staged = operand.operands[0] if is_conjugate(operand) else operand
-        self._axes, self._ops, self._is_padded_inside = long_axes(mma.logical), 0, False
+        self._axes, self._ops = long_axes(mma.logical), 0
         self._reads: list[_Read] = []
         self._walk(broadcast_index(self.staged, own_element(mma.logical)))
 
@@ -55,7 +55,7 @@ class SimtOperand:
         is_copied = found.base.memory is not None and all(
             v.valid is None or v.fill == 0 for v, _ in found.views
         )
-        can_cache = not self._is_padded_inside and all(positions[read.load] == 1 for read in matrices)
+        can_cache = all(positions[read.load] == 1 for read in matrices)
         vector = min((self._vector(read, (k if k_major else side)[-1]) for read in matrices), default=1)
         vector = math.gcd(vector, VECTOR_BYTES // self.staged.dtype.bytes)
         if not can_cache or (mma_of(mma).has_groups and slot == 0 and not k_major):
@@ -74,18 +74,19 @@ class SimtOperand:
 
     def _walk(self, element: tuple[Expr, ...]) -> None:
         """Finds every load and operation behind one element."""
-        stack, seen = [(self.staged, element)], set()
+        stack, seen = [(self.staged, element, TRUE)], set()
         while stack:
             if (item := stack.pop()) in seen:
                 continue
             seen.add(item)
-            found = resolve(*item)
+            tv, element, valid = item
+            found = resolve(tv, element)
+            valid = algebra.all_of([valid, found.valid])
             if found.base.memory is not None:
-                self._reads.append(_Read(item[0], Access(found.base, found.index), found.valid))
+                self._reads.append(_Read(tv, Access(found.base, found.index), valid))
             elif isinstance(op := found.base.definition, Pointwise):
                 self._ops += SLOW_FUNCTION_OPS if op.function in FLOAT_ONLY else 1
-                self._is_padded_inside |= found.valid != TRUE
-                stack += [(x, broadcast_index(x, found.index)) for x in reversed(op.operands)]
+                stack += [(x, broadcast_index(x, found.index), valid) for x in reversed(op.operands)]
 
     def _distance(self, read: _Read, axis: IterDomain) -> float:
         """How far apart in memory neighbours along an axis are, at a guess."""

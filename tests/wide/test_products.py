@@ -114,6 +114,22 @@ def test_a_prologue_runs_on_the_way_to_shared_memory(device, orders, params):
     assert_exact(program(a, b, scale), program.reference(a, b, scale))
 
 
+@pytest.mark.parametrize(
+    ("layer", "params"),
+    [
+        (lambda a, b: ops.exp2(a).T @ b, MatmulParams(split_k=3, split_k_mode="parallel")),
+        (lambda a, b: ops.pad(ops.exp2(a[8:]), (0, 0, 4, 4)).T @ b, None),
+        (lambda a, b: ops.pad(ops.exp2(a[:, :32]), (4, 4)) @ b, None),
+        (lambda a, b: ops.cat([ops.exp2(a[:, :12]), a[:, 12:]], 1) @ b, None),
+    ],
+)
+def test_padding_around_a_prologue_stays_zero(device, layer, params):
+    a, b = operands(40, 12, 40)
+    program = tilefuse.jit(layer, device=device, fuse="always", params=params).compile(a, b)
+    assert "_fma_" in program.kernels[0].name
+    assert_exact(program(a, b), program.reference(a, b))
+
+
 def test_siblings_may_lie_differently(device):
     (x, gate), up = operands(36, 20, 24), np.asfortranarray(integers((24, 20), F32, seed=2))
     program = compiled(lambda x, g, u: ops.relu(x @ g) * (x @ u), x, gate, up, device=device, fuse="always")
