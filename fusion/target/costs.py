@@ -98,10 +98,11 @@ class SimtCosts:
     add: float = 6.5  # reading one register of a part back
     stalls: float = 0.3  # the time that a lone warp waits, for each slot that it issues. More warps divide it
     consumer_stalls: float = 0.15  # the same beside a producer, where it neither copies nor meets a barrier
-    # These were measured on an H100.
+    # These were measured on an H100 and an H200.
     scattered_copy: float = 20  # a transposing copy whose lanes each touch a sector of their own
     prologue_op: float = 2  # an operation on an element, on its way to shared memory
     producer_prologue: float = 22  # more for each element that a producer loads in order to compute
+    mixed_prologue: float = 110  # the same if an operand is not K-major, so that it also waits for cp.async
     load_latency: float = 1600  # a step in which MMA warps load through their registers, and so wait
     second_kernel: float = 1500  # that adds up the parts of a split K
     second_kernel_part: float = 60  # more for each part, which one thread loads after the other

@@ -31,7 +31,9 @@ def _copy_slots(c: Config, layout: OperandLayout) -> float:
     else:
         slots = costs.copy / layout.vector
     computed = 0 if layout.is_copied or not c.has_producer else len(layout.source_bytes)
-    return slots + costs.prologue_op * layout.ops + costs.producer_prologue * computed
+    is_mixed = not all(load.layout.k_major for load in c.problem.operands.loads)
+    waiting = costs.mixed_prologue if is_mixed else costs.producer_prologue
+    return slots + costs.prologue_op * layout.ops + waiting * computed
 
 
 def _step_slots(c: Config) -> float:
