@@ -19,7 +19,7 @@ class FittedMmaCosts:
     smem: float = 0.00623  # KiB that the tensor cores read from shared memory
     feed: float = 0.00416  # KiB that one SM receives
     step: float = 0.13  # iteration of the main loop with two boxes, at least
-    latency: float = 1.59  # trip to memory, which a ring's stages share
+    latency: float = 1.59  # trip to memory, which a pipeline's stages share
     stall: float = 0.00039  # row of a box past the edge, where memory sets the pace
     tile: float = 0.291  # tile of a block, beside its main loop
     store: float = 0.0153  # KiB that an epilogue stores or loads

@@ -145,7 +145,7 @@ def _tensor_core_shapes(problem: Problem, p: MatmulParams, schedule: str) -> Ite
 
 
 def _simt_shapes(problem: Problem, p: MatmulParams, schedule: str) -> Iterator[_Shape]:
-    """A thread's tile decides the loads for each FMA, so each warp tile is a candidate of its own."""
+    """Lists each warp tile as a candidate of its own, since it decides the loads for each FMA."""
     depths = [max(8, SIMT_DEPTH_BYTES // max(4, problem.atom.accumulator.bytes))]
     if not any(load.layout.k_major for load in problem.operands.loads):
         depths.append(2 * depths[0])

@@ -87,7 +87,7 @@ class Config:
 
     @property
     def instruction_columns(self) -> int:
-        """An atom that reads shared memory spans the warp tile, so as to read the rows only once."""
+        """The columns of the smallest tile. An atom that reads shared memory spans the warp tile."""
         if self.atom.is_simt:
             return SIMT_LANES[1] * self.runs[1]
         return self.warp_tile[self.columns] if self.atom.reads_shared else self.atom.n
@@ -198,7 +198,7 @@ class Config:
 
     @property
     def producer_registers(self) -> int:
-        """What the producer keeps, for tile coordinates, a gather's addresses or a tile to transpose."""
+        """The registers that the producer keeps, for coordinates, addresses or a tile to transpose."""
         wanted = 40 if all(load.layout.by_tma for load in self.problem.operands.loads) else 104
         return min(88 if self.atom.is_simt else wanted, self.launch_registers)
 
@@ -267,7 +267,7 @@ class Config:
 
     @property
     def direct_bytes(self) -> int:
-        """What the epilogue's warps load from global memory themselves, for each element."""
+        """The bytes that the epilogue's warps load from global memory themselves, for each element."""
         return self.problem.epilogue.matrix_bytes - self.problem.epilogue.tiled_bytes * self.prefetches_inputs
 
     @property
@@ -339,7 +339,7 @@ class Config:
 
     @property
     def input_smem_bytes(self) -> int:
-        """What prefetching the epilogue's matrices would take, or 0 if that cannot be done."""
+        """The shared memory to prefetch the epilogue's matrices, or 0 if that cannot be done."""
         (m, n, _), is_split = self.cta_tile, self.shares_tiles or self.has_second_kernel
         fits_boxes = (
             self.problem.features.has_tma and self.rows == 0 and m <= TMA_MAX_BOX_SIDE and n % 32 == 0

@@ -73,7 +73,7 @@ def _schedule(c: Config) -> Iterator[str]:
 
 
 def _transposing_producer(c: Config) -> Iterator[str]:
-    """A producer for FMAs has too few threads for narrow loads, and too few registers for a deeper tile."""
+    """Checks a producer for FMAs, which lacks the threads for narrow loads and the registers for more."""
     loads, size = c.problem.operands.loads, c.atom.accumulator.bytes
     is_wide = all(load.layout.vector * size == VECTOR_BYTES for load in loads)
     held = sum(c.cta_tile[load.side] * max(1, len(load.layout.source_bytes)) for load in loads)

@@ -107,7 +107,7 @@ def _spread_over_lanes(
 
 
 def _follow(sibling: TensorView, roles: Roles, loops: Loops, tiles: Tiles) -> TensorView:
-    """Have another product take its steps along K together with the first."""
+    """Has a sibling product take its steps along K together with the first (horizontal fusion)."""
     sibling.name = f"acc{roles.mmas.index(sibling)}"
     roles.inline_in_tile(sibling, tiles.innermost)
     sibling.transform_like(

@@ -40,7 +40,7 @@ class Operands:
         return max(self.copies)
 
     def staged_bits(self, side: Side) -> int:
-        """What a stage holds for each element of this side's tile."""
+        """The bits that a stage holds for each element of this side's tile."""
         return sum(load.bits // load.packing for load in self.loads if load.side == side)
 
 

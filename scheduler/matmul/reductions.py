@@ -15,7 +15,7 @@ from tilefuse.scheduler.matmul.tiling import PART_AXES, Tiles
 
 
 def join_pieces(roles: Roles, warp: IterDomain, piece: IterDomain, tiles: Tiles, config: Config) -> None:
-    """Give the warps' partial results the first output's loops, down to its pieces."""
+    """Gives the warps' partial results the first output's loops, down to its pieces."""
     out = roles.outputs[0].tv
     for output in roles.reduced_outputs:
         unit, own_warp = (axis for axis in output.tv.own_loops if axis.name in PART_AXES)
@@ -75,7 +75,7 @@ def _digits(tv: TensorView, axis: IterDomain, which: int, config: Config) -> lis
 def _spread_results(
     out: TensorView, sides: tuple[Side, ...], piece: IterDomain | None, tiles: Tiles, config: Config
 ) -> IterDomain:
-    """Have the threads that hold a row or a column store its result. Returns the loop to compute it in."""
+    """Has the threads that hold a row or a column store its result. Returns the loop to compute it in."""
     place = tiles.innermost
     if config.rows not in sides:
         warp, rows = out.split(tiles.rows, WARP_ROWS, name="warp")

@@ -77,7 +77,7 @@ def _merges(roles: Roles, tv: TensorView, op: TensorView) -> list[list[int]] | N
 
 
 def prefetch(side: SideInput, roles: Roles, tile: IterDomain) -> tuple[TensorView, SideInput]:
-    """Have TMA load a tile of the input to shared memory. Returns that, and the input as read from there."""
+    """Has TMA load a tile of the input to shared memory. Returns that, and the input as read from there."""
     assert side.merges is not None
     matrix = side.tv.merge_axes(side.merges, consumers=side.ops)  # it has the accumulator's axes
     (back,) = matrix.consumers
