@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, Expr
-from tilefuse.fusion.ir.nodes import Pointwise, broadcast_index, mma_of
+from tilefuse.fusion.ir.nodes import Element, Pointwise, broadcast_index, mma_of
 from tilefuse.fusion.ir.scalars import FLOAT_ONLY
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import own_element, resolve
@@ -72,9 +72,10 @@ class SimtOperand:
             source_bytes=tuple(read.access.base.dtype.bytes for read in matrices),
         )
 
-    def _walk(self, element: tuple[Expr, ...]) -> None:
+    def _walk(self, element: Element) -> None:
         """Finds every load and operation behind one element."""
-        stack, seen = [(self.staged, element, TRUE)], set()
+        stack: list[tuple[TensorView, Element, Expr]] = [(self.staged, element, TRUE)]
+        seen = set()
         while stack:
             if (item := stack.pop()) in seen:
                 continue
