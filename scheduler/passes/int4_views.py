@@ -35,7 +35,7 @@ def _by_pairs(condition: Expr) -> set[Expr]:
 
 
 def byte_view(tv: TensorView, dim: int) -> ByteView | None:
-    """The view on packed bytes. None unless elements 2j and 2j + 1 along `dim` share a byte of its operand."""
+    """The view on bytes. None unless elements 2j and 2j + 1 along `dim` share a byte of its operand."""
     op, extent = tv.definition, tv.extents[dim]
     if not isinstance(op, View) or op.fill != 0:
         return None
