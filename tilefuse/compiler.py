@@ -26,6 +26,7 @@ from tilefuse.options import Options, Target
 from tilefuse.plan_cache import Launches
 from tilefuse.runtime import cache as cubins
 from tilefuse.runtime import progress, workers
+from tilefuse.runtime.garbage import without_collections
 from tilefuse.runtime.job import Code, Stage
 from tilefuse.runtime.progress import logger
 from tilefuse.scheduler.matmul.params import MatmulParams
@@ -74,7 +75,7 @@ class Compiler:
             size_class, awaits_tuning = self._class_of(sizes), False
             known = self._known.get(size_class.key)
             if known is None or not self._is_current(known[0]):
-                with progress.showing(self._fusion.name), cubins.batch():
+                with progress.showing(self._fusion.name), cubins.batch(), without_collections():
                     known, awaits_tuning = self._load_or_plan(size_class, is_capturing)
                 if not awaits_tuning:
                     remember(self._known, size_class.key, known, CACHE_ENTRIES)

@@ -38,8 +38,10 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # `real`, `imag` and `modulus` give a float, and `complex` takes two. Complex numbers also have `neg`, `add`,
 # `sub`, `mul`, `div`, `eq`, `ne` and `where`. They convert to a bool by both parts, or else by the real one.
 COMPLEX = frozenset({"conj", "real", "imag", "modulus", "complex"})
-# The first operand of `where` is a bool. `exp_term` is a quicker `exp` for the terms of an online softmax.
-FUNCTIONS = CONVERSIONS | FLOAT_ONLY | ARITHMETIC | BITWISE | COMPARISONS | COMPLEX | {"where", "exp_term"}
+# The first operand of `where` is a bool.
+FUNCTIONS = CONVERSIONS | FLOAT_ONLY | ARITHMETIC | BITWISE | COMPARISONS | COMPLEX | {"where"}
+# Only passes make these. `exp_term` is a quicker `exp` for the terms of an online softmax.
+INTERNAL = frozenset({"exp_term"})
 
 REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum"})
 

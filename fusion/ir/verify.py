@@ -49,7 +49,11 @@ def _node_faults(tv: TensorView) -> Iterator[str]:
                 return
             types = {x.dtype.compute for x in operands[function == "where" :]}
             result = DataType.Bool if function in scalars.COMPARISONS else next(iter(types))
-            if function not in scalars.FUNCTIONS or len(types) != 1 or tv.dtype.compute is not result:
+            if (
+                function not in scalars.FUNCTIONS | scalars.INTERNAL
+                or len(types) != 1
+                or tv.dtype.compute is not result
+            ):
                 yield f"must apply a known function, unlike {function}, in one compute type"
         case nodes.MmaOp(operands) if len(operands) != 2 + 2 * op.has_scales + op.has_groups:
             yield "must have two factors, then its scales, then its offsets"

@@ -194,7 +194,7 @@ class MatmulGroup(Group):
         is_in_step = self._waits(tv) == {self.frame.reduced(total)}
         return is_early and is_in_step and (is_shift or any(tv is step for step in online.chain))
 
-    def _refusal(self, feature: Feature) -> Rejection | None:
+    def refusal(self, feature: Feature) -> Rejection | None:
         return next(filter(None, (self._refused.get((mma, feature)) for mma in self.products)), None)
 
     def _holds_rows_for(self, reduction: TensorView) -> bool:
@@ -202,12 +202,12 @@ class MatmulGroup(Group):
         reduced = self.frame.reduced(reduction)
         is_possible = len(reduced) == 1 and reduced <= self._sides and self._whole in (reduced, frozenset())
         is_possible &= not self._has_merged_batch
-        return is_possible and not self._refusal(Feature.WholeRows) and normalizes(reduction)
+        return is_possible and not self.refusal(Feature.WholeRows) and normalizes(reduction)
 
     def _reduction_obstacle(self, tv: TensorView) -> Rejection | None:
         if not self._sides:
             return Rejection(Reason.ReducesProduct)
-        if why := self._refusal(Feature.Reductions):
+        if why := self.refusal(Feature.Reductions):
             return Rejection(Reason.ReductionsRefused, cause=why)
         reduced = self.frame.reduced(tv) if isinstance(tv.definition, Reduction) else frozenset()
         if reduced.isdisjoint(self._sides) or not self._is_regular:
@@ -217,7 +217,7 @@ class MatmulGroup(Group):
         if len(self.reductions) == MAX_REDUCTIONS:
             return Rejection(Reason.TooManyReductions, limit=MAX_REDUCTIONS)
         if tv not in self._long and normalizes(tv) and not self._holds_rows_for(tv):
-            why = self._refusal(Feature.WholeRows) or Rejection(Reason.NotTileRows)
+            why = self.refusal(Feature.WholeRows) or Rejection(Reason.NotTileRows)
             return Rejection(Reason.WholeRowsRefused, cause=why)
         return None
 

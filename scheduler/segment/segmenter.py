@@ -16,7 +16,7 @@ from tilefuse.fusion.ir.traverse import is_padded
 from tilefuse.scheduler.analysis.access import innermost_logical_axis, long_axes
 from tilefuse.scheduler.analysis.contraction import is_matrix_product, is_on_tensor_cores
 from tilefuse.scheduler.plan import Options
-from tilefuse.scheduler.rejections import Reason, Rejection
+from tilefuse.scheduler.rejections import Feature, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup
 from tilefuse.scheduler.segment.products import Products
@@ -79,8 +79,16 @@ class _Segmenter:
             group.touched.update(cuts.touched(tv))
         if tv.reduction_axes:
             cuts.evaluations[tv] = frozenset([(tv, 0)])
+        if tv in cuts.partials:
+            self._note_refused_epilogue(tv)
         if tv in self._long and not isinstance(group, MatmulGroup):
             cuts.unsplit.append(tv)
+
+    def _note_refused_epilogue(self, partial: TensorView) -> None:
+        """Says why a long reduction of a product is split, and not part of that one's epilogue."""
+        group = self._cuts.group_of.get(partial.operands[0].operands[0])
+        if isinstance(group, MatmulGroup) and (why := group.refusal(Feature.Reductions)):
+            group.notes.append(Rejection(Reason.ReductionsRefused, cause=why).of(partial.consumers[0]))
 
     def _cut(self, operand: TensorView, consumer: TensorView, why: Rejection) -> None:
         self._cut_off.add(operand)

@@ -15,6 +15,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -246,6 +247,16 @@ def test_what_only_an_untaken_branch_reads_may_change():
     for settings.step in range(3):
         assert value(scaled) == 2
     assert len(traces) == 1
+
+
+def test_a_callback_of_the_collector_is_not_the_functions():
+    traces, clock = [], lambda phase, info: time.perf_counter()
+    scaled = jit(lambda x: traces.append([[] for _ in range(2000)]) or x * 2)
+    gc.callbacks.append(clock)
+    try:
+        assert [value(scaled), value(scaled), len(traces)] == [2, 2, 1]
+    finally:
+        gc.callbacks.remove(clock)
 
 
 def test_a_debugger_still_sees_the_function():

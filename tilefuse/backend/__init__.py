@@ -19,7 +19,7 @@ from tilefuse.backend.cleanup import assign_in_place, clean, keep_assertions
 from tilefuse.backend.cuda_graphs import Boxed, Recorder
 from tilefuse.backend.graph_cache import Entry, Lowered, Traced
 from tilefuse.backend.partition import partitioned
-from tilefuse.backend.region import compile_ahead, without_collections
+from tilefuse.backend.region import compile_ahead
 from tilefuse.backend.report import GraphReport, Report
 from tilefuse.backend.saving import separate
 from tilefuse.backend.sizes import detach_sizes
@@ -27,6 +27,7 @@ from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import NAMES, Options
 from tilefuse.runtime import cache as cubins
 from tilefuse.runtime import progress
+from tilefuse.runtime.garbage import without_collections
 
 __all__ = ["Report", "compile_graph"]
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -25,6 +24,7 @@ from tilefuse.options import Options, target_to_compile
 from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
 from tilefuse.runtime import progress, workers
+from tilefuse.runtime.garbage import without_collections
 from tilefuse.runtime.progress import logger
 from tilefuse.runtime.views import View, dense_strides
 from tilefuse.specialization import Specialization
@@ -126,18 +126,6 @@ def _one_byte(device: torch.device) -> torch.Tensor:
 
 def _is_lazy(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value._is_zerotensor() or value.is_neg())
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """With PyTorch loaded, a full garbage collection takes a second, and compiling would set off many."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Region:

@@ -23,6 +23,7 @@ from tilefuse.fusion.ops import context
 from tilefuse.guards import libraries, questions, values
 from tilefuse.guards.guards import ABSENT
 from tilefuse.guards.state import CONTAINERS, UNKNOWN, Node, State
+from tilefuse.runtime.garbage import without_collections
 
 _IGNORED = frozenset(
     {"NOP", "RESUME", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOT_TAKEN", "TO_BOOL", "JUMP_FORWARD"}
@@ -66,6 +67,7 @@ class Watcher:
         self.seen: set[CodeType] = set()  # the code of functions that the trace may have defined
         self.counted: set[tuple[str, str]] = set()  # closures' variables that the trace counts up, by file
         self._outer: Any = None
+        self._trace = self._on_call  # one object, since Python does not hold it while it runs
         tensors: list[int] = []
         map_leaves(given, "", lambda _, value: tensors.append(id(value)) if is_tensor(value) else None)
         self.repeats_a_tensor = len(set(tensors)) < len(tensors)
@@ -79,10 +81,11 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """A debugger or a coverage tool keeps getting its events meanwhile."""
-        self._outer, trace = sys.gettrace(), self._on_call
+        self._outer, trace = sys.gettrace(), self._trace
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame asked
         drawn = libraries.torch_generator_state()
-        with libraries.noting_tensor_reads(self.state.read_tensor):
+        # A collection would run callbacks and finalizers, whose reads are not the function's.
+        with libraries.noting_tensor_reads(self.state.read_tensor), without_collections():
             token = context.watcher.set(trace if self._outer is None else None)
             sys.settrace(trace)
             try:
@@ -95,6 +98,7 @@ class Watcher:
                     was_lost = True
                 self.frames.clear()
                 context.watcher.reset(token)
+        del self._trace
         if drawn != libraries.torch_generator_state():
             self.state.volatile = "PyTorch's generator of random numbers"
         if was_lost:
@@ -104,7 +108,7 @@ class Watcher:
         outer = None
         if self._outer is not None:
             outer = self._outer(frame, event, arg)
-            sys.settrace(self._on_call)  # coverage's tracer installs itself when it is called
+            sys.settrace(self._trace)  # coverage's tracer installs itself when it is called
         caller = self.frames.get(frame.f_back)  # type: ignore[arg-type]
         kind = libraries.kind_of_module(frame.f_globals.get("__name__"), frame.f_code.co_filename)
         if kind is libraries.Code.Ignored and caller is None:
@@ -162,6 +166,8 @@ class _Frame:
             self._watcher.frames.pop(frame, None)
             if self._caller is not None:
                 self._caller.receive(arg)
+            frame.f_trace = None  # or the two would keep each other alive, and the callers' arguments too
+            return None
         return self.on_event
 
     def receive(self, result: object) -> None:
