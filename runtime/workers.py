@@ -20,7 +20,7 @@ from tilefuse.fusion import debug
 from tilefuse.fusion.errors import InputError
 
 MOST_WORKERS = 8  # each fork copies the page tables of a process that may hold a large model
-PATIENCE_SECONDS = 300  # for one item: a lock that another thread held at the fork is never released
+PATIENCE_SECONDS = 30  # for one item: a lock that another thread held at the fork is never released
 
 T = TypeVar("T")
 

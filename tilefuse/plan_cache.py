@@ -71,7 +71,9 @@ def has_kernel(name: str) -> bool:
 def load_kernel(name: str, target: Target) -> Code | None:
     if debug.dumped_stages():
         return None
-    if (code := _in_memory.get(name)) is None:
+    if (code := _in_memory.get(name)) is not None and not store.PLANS.path(name).exists():
+        save_kernel(code, target)  # the folder has been cleared, or is another one
+    if code is None:
         with contextlib.suppress(KeyError, ValueError):
             entry = store.PLANS.load(name) or {}
             kernel, operands, variables = serial.loads(entry["data.json"])

@@ -56,6 +56,10 @@ def test_epilogue(device, arch, name, staged):
     program = tilefuse.jit(EPILOGUES[name]).compile(**inputs, device=device, arch=arch, params=params)
     (kernel,) = program.kernels
     got, expected = program(**inputs), program.reference(**inputs)
+    if name == "three_types":  # all three hold the product as it is rounded for the first
+        np.testing.assert_array_equal(got[1], wide(got[0]))
+        np.testing.assert_array_equal(got[2], got[0].astype(F16))
+        got, expected = got[0], expected[0]
     for one, wanted in zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]:
         assert_close(one, wanted)
     assert_compiles_cleanly(kernel)

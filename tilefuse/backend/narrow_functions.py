@@ -23,8 +23,9 @@ _LOG_ODDS = (1.5947937, 0.073969509, -0.00058360646, -2.2373367e-05, 8.0013317e-
 def tanh(x: TensorView) -> TensorView:
     if x.dtype not in _NARROW:
         return ops.tanh(x)
-    wide = ops.cast(x, DataType.Float)  # so that neither a cut nor the comparison rounds anything
-    return ops.where(ops.abs(wide) < _LINEAR_BELOW, wide, ops.sigmoid(wide * 2) * 2 - 1)
+    wide = ops.cast(x, DataType.Float)  # so that no cut between kernels rounds the sigmoid
+    is_small = ops.abs(wide) - _LINEAR_BELOW < 0  # a test of a sign, which has nothing before it rounded
+    return ops.where(is_small, wide, ops.sigmoid(wide * 2) * 2 - 1)
 
 
 def gelu(x: TensorView, approximate: str = "none") -> TensorView:

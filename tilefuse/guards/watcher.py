@@ -40,6 +40,10 @@ class _Method(Node):
     owner: Node = _NOTHING
     name: str = ""
 
+    @property
+    def only_writes(self) -> bool:
+        return isinstance(self.owner.value, CONTAINERS) and self.name in libraries.WRITERS
+
 
 @lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> dict[int, tuple[dis.Instruction, bool]]:
@@ -114,8 +118,11 @@ class Watcher:
         if kind is libraries.Code.Ignored and caller is None:
             return outer
         shadow = _Frame(self, frame, caller, outer, kind)
+        is_followed = shadow.enter()
+        if not is_followed and caller is None:
+            return outer
         frame.f_trace, frame.f_trace_lines = shadow.on_event, outer is not None
-        if shadow.enter():
+        if is_followed:
             self.frames[frame], frame.f_trace_opcodes = shadow, True
         return shadow.on_event
 
@@ -189,6 +196,9 @@ class _Frame:
 
     def _escape(self, nodes: Sequence[Node], *, is_deep: bool = True) -> None:
         for node in nodes:
+            if isinstance(node, _Method) and node.only_writes:
+                self._state.changes_blindly(node.owner)
+                continue
             node = node.owner if isinstance(node, _Method) else node
             self._state.escape(self._remember(node), is_deep=is_deep)
             self._recent |= {
@@ -382,7 +392,7 @@ class _Frame:
     def _call(self, function: Node, arguments: list[Node]) -> Node:
         target, given = function.value, [argument.value for argument in arguments]
         if isinstance(function, _Method):
-            return self._call_method(function.owner, function.name, arguments)
+            return self._call_method(function, arguments)
         self._ask(questions.call, target, given)
         if libraries.is_followed(target):
             self._escape([node for node in arguments if isinstance(node, _Method)])
@@ -415,8 +425,8 @@ class _Frame:
         known, code = self._frame.f_locals, self._frame.f_code
         return Node(super(known["__class__"], known[code.co_varnames[0]])) if code.co_argcount else _NOTHING
 
-    def _call_method(self, owner: Node, name: str, arguments: list[Node]) -> Node:
-        state, value = self._state, owner.value
+    def _call_method(self, method: _Method, arguments: list[Node]) -> Node:
+        state, owner, name, value = self._state, method.owner, method.name, method.owner.value
         key = arguments[0].value if arguments else UNKNOWN
         if name == "__getattribute__" and type(key) is str:
             return self._attribute(
@@ -424,7 +434,7 @@ class _Frame:
                 key,
                 False,
             )
-        if isinstance(value, CONTAINERS) and name in libraries.WRITERS:
+        if method.only_writes:
             state.changes_blindly(owner)
         elif isinstance(value, dict | questions.Display) and name == "get":
             self._ask(questions.lookup, value, key)
