@@ -19,8 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MAX_BYTES = 512 << 20  # about 10,000 matmul kernels
-# Looking through a full cache takes as long as a compile, so entries take turns by their key: one in 32.
-_BYTES_FOR_EACH_TURN = 16 << 20
+# Looking through a full cache takes as long as a compile. So an entry's key draws lots, by its size, and that
+# happens about once for each such share of the bound that is written.
+_SHARE_BETWEEN_EVICTIONS = 32
+_BLOCK_BYTES = 4096  # the least that a file takes on disk
 
 
 def directory() -> Path:
@@ -74,7 +76,8 @@ class Shelf:
             publish(
                 self.path(key), content.getvalue(), self.suffix
             )  # eviction takes a draft that a crash leaves
-            if int(key, 16) % max(1, MAX_BYTES // _BYTES_FOR_EACH_TURN) == 0:
+            odds = MAX_BYTES // _SHARE_BETWEEN_EVICTIONS // max(_BLOCK_BYTES, content.tell())
+            if int(key, 16) % max(1, odds) == 0:
                 _evict()
 
     def entries(self) -> dict[Path, os.stat_result]:
@@ -103,7 +106,9 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def _evict() -> None:
-    by_age = sorted((status.st_mtime_ns, status.st_size, path) for path, status in entries().items())
+    by_age = sorted(
+        (found.st_mtime_ns, max(found.st_size, _BLOCK_BYTES), path) for path, found in entries().items()
+    )
     excess = sum(size for _, size, _ in by_age) - MAX_BYTES
     for _, size, path in by_age:
         if excess <= 0:

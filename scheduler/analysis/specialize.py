@@ -76,9 +76,9 @@ class Alignments:
     def __init__(self, tensors: Sequence[TensorView]) -> None:
         """The accesses are the loads among `tensors`, and then the outputs."""
         outputs = [tv for tv in tensors if tv.memory is not None and tv.operands]
-        loads = [
-            tv for tv in tensors if is_load(tv) and not (tv.consumers and all(map(is_load, tv.consumers)))
-        ]
+        viewed = {tv.operands[0] for tv in tensors if tv.operands and is_load(tv)}
+        read = {operand for tv in tensors if not is_load(tv) for operand in tv.operands}
+        loads = [tv for tv in tensors if is_load(tv) and (tv in read or tv not in viewed)]
         is_symbolic = any(e.vars for tv in tensors for e in _sizes_of(tv))
         tensors = [tv for tv in (*loads, *outputs) if is_symbolic]
         accesses = {tv: Access.of(tv, own_element(tv.axes)) for tv in tensors}

@@ -74,7 +74,7 @@ def test_the_least_recently_used_entry_goes(compiles, monkeypatch):
     for i in range(2):
         cache.load_or_compile(source(i), "sm_80")
         os.utime(paths[i], (i, i))
-    monkeypatch.setattr(store, "MAX_BYTES", paths[0].stat().st_size * 5 // 2)
+    monkeypatch.setattr(store, "MAX_BYTES", max(paths[0].stat().st_size, 4096) * 5 // 2)
     cache.load_or_compile(source(0), "sm_80")
     cache.load_or_compile(source(2), "sm_80")
     assert [path.exists() for path in paths] == [True, False, True]
