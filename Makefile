@@ -12,7 +12,7 @@ test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
 
 golden: $(VENV)/installed-test
-	PYTHONPATH=.:tests:tests/cases $(BIN)/python -m golden.record $(GOLDEN_ARGS)
+	PYTHONPATH=.:tests:tests/support $(BIN)/python -m golden.record $(GOLDEN_ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

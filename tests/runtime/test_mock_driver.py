@@ -11,7 +11,9 @@ HERE = Path(__file__).parent
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 @pytest.mark.parametrize(
-    "selection", [["checks_on_mock_driver.py"], ["test_outputs.py", "-m", "gpu"]], ids=["launches", "copies"]
+    "selection",
+    [["checks_on_mock_driver.py"], ["../front_door/test_outputs.py", "-m", "gpu"]],
+    ids=["launches", "copies"],
 )
 def test_launch_path_on_a_mock_driver(selection, tmp_path):
     file, *flags = selection
@@ -27,7 +29,7 @@ def test_launch_path_on_a_mock_driver(selection, tmp_path):
         HERE / file,
     ]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *sys.path])
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run(
         [*command, *flags, "--basetemp", tmp_path / "run"], env=environment, capture_output=True, text=True
     )
