@@ -6,7 +6,7 @@ Once one reader sees it rounded, all must. This module alone decides where that 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tilefuse.fusion.ir.nodes import Constant, Gather, MmaOp, Pointwise, Reducti
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.scalars import COMPARISONS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 from tilefuse.scheduler.analysis.access import source_of
 from tilefuse.scheduler.plan import Options
 
@@ -43,14 +43,14 @@ def to_round(tensors: Sequence[TensorView], written: Collection[TensorView]) -> 
     if not any(map(is_narrow, tensors)):
         return set()
     live = set(tensors)
-    wanted = {*_seen_rounded(tensors, written, live), *_compared(tensors), *_contenders(tensors, live)}
+    wanted = {*_seen_both_ways(tensors, written), *_compared(tensors), *_contenders(tensors, live)}
     return _inexact(tensors, wanted)
 
 
-def to_round_at_cuts(tensors: Sequence[TensorView], stored: Iterable[TensorView]) -> set[TensorView]:
-    """The stored values that the kernel which computes them must round too."""
+def to_round_at_cuts(tensors: Sequence[TensorView], stored: Collection[TensorView]) -> set[TensorView]:
+    """The stored values, and those that they choose from, that their own kernel must round too."""
     wanted = {source for tv in stored if is_narrow(source := beneath(tv, is_view))}
-    return _inexact(tensors, wanted) if wanted else set()
+    return _inexact(tensors, {*wanted, *_seen_both_ways(tensors, stored)}) if wanted else set()
 
 
 def is_narrow(tv: TensorView) -> bool:
@@ -61,32 +61,43 @@ def _function(tv: TensorView) -> str:
     return tv.definition.function if isinstance(tv.definition, Pointwise | Reduction) else ""
 
 
+def _selects(tv: TensorView) -> bool:
+    return is_view(tv) or is_assertion(tv) or isinstance(tv.definition, Gather) or _function(tv) in _SELECT
+
+
 def _recasts(tv: TensorView) -> bool:
     return _function(tv) == "cast" and tv.operands[0].dtype is tv.dtype
 
 
-def _seen_rounded(
-    tensors: Sequence[TensorView], written: Collection[TensorView], live: Container[TensorView]
-) -> Iterator[TensorView]:
-    """The tensors that memory, a product or a cast rounds, and that have another kind of reader too."""
+def _seen_both_ways(tensors: Sequence[TensorView], written: Container[TensorView]) -> Iterator[TensorView]:
+    """The tensors that memory, a product or a cast rounds, and that have another kind of reader too.
 
-    def rounds(reader: TensorView) -> bool:
-        return isinstance(reader.definition, MmaOp) or _recasts(reader)
-
-    for tv in tensors:
-        if is_narrow(tv) and not is_view(tv):
-            after = [reader for reader in forward_slice([tv], lambda x: not is_view(x)) if reader in live]
-            is_written = tv in written or any(is_view(view) and view in written for view in after)
-            readers = [rounds(reader) for reader in after if not is_view(reader)]
-            if (is_written or any(readers)) and not all(readers):
-                yield tv
+    A view or a choice only hands elements on, so what counts is how its own readers see them.
+    """
+    rounded: set[TensorView] = set()
+    unrounded: set[TensorView] = set()
+    for tv in reversed(tensors):
+        if tv in written:
+            rounded.add(tv)
+        if is_narrow(tv) and not is_view(tv) and tv in rounded and tv in unrounded:
+            unrounded.remove(tv)
+            yield tv
+        for operand in filter(is_narrow, tv.operands):
+            if isinstance(tv.definition, MmaOp) or _recasts(tv):
+                rounded.add(operand)
+            elif _selects(tv) and tv.dtype is operand.dtype:
+                for seen in (rounded, unrounded):
+                    seen.update([operand] * (tv in seen))
+            else:
+                unrounded.add(operand)
 
 
 def _compared(tensors: Sequence[TensorView]) -> list[TensorView]:
     """All that leads to a comparison, back to the last product, so that it decides as eager PyTorch does.
 
-    A test of a sign, or for NaN, gives the same either way. So does the inside of a composite op, whose
-    float32 values eager PyTorch does not round either.
+    A test of a sign is left out: it is the mask of a gradient such as relu's, which must agree with the
+    unrounded forward pass. So are a test for NaN, and the inside of a composite op, whose float32 values
+    eager PyTorch does not round either.
     """
 
     def is_product(tv: TensorView) -> bool:
@@ -104,7 +115,9 @@ def _compared(tensors: Sequence[TensorView]) -> list[TensorView]:
 
 def _tests_sign(comparison: TensorView) -> bool:
     a, b = (beneath(side, is_view) for side in comparison.operands)
-    return a is b or any(isinstance(op := side.definition, Constant) and op.value == 0 for side in (a, b))
+    has_zero = any(isinstance(op := side.definition, Constant) and op.value == 0 for side in (a, b))
+    is_spelled_out = "sub" in map(_function, (a, b))  # `x - y > 0` compares x with y
+    return a is b or (has_zero and not is_spelled_out and _function(comparison) not in ("eq", "ne"))
 
 
 def _contenders(tensors: Sequence[TensorView], live: Container[TensorView]) -> Iterator[TensorView]:
@@ -130,7 +143,7 @@ def _inexact(tensors: Sequence[TensorView], wanted: Container[TensorView]) -> se
     for tv in tensors:
         held[tv], function = tv.dtype.compute, _function(tv)
         sources = tv.operands[:1] if is_assertion(tv) or isinstance(tv.definition, Gather) else tv.operands
-        selects = is_view(tv) or is_assertion(tv) or isinstance(tv.definition, Gather) or function in _SELECT
+        selects = _selects(tv)
         if tv.definition is None or (function == "cast" and is_narrow(tv)):
             held[tv] = tv.dtype
         elif not is_narrow(tv):

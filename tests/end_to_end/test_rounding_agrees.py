@@ -56,14 +56,32 @@ def test_a_comparison_sees_what_eager_mode_computes(value, front_end, device):
     assert compare(x, w, value(x, w)).all()
 
 
+@pytest.mark.parametrize(
+    "test",
+    [lambda x, w, y: x * w - y == 0, lambda x, w, y: x * w - y > 0, lambda x, w, y: x * 1e-4 * 1e-4 != 0],
+)
+def test_so_does_a_comparison_with_zero(test, device):
+    x, w = (normal(16, 64, seed=seed).astype(np.float16) for seed in (0, 1))
+    np.testing.assert_array_equal(tilefuse.jit(test, device=device)(x, w, x * w), test(x, w, x * w))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda library, new, p: new,
+        lambda library, new, p: library.where(p > 0, new, p),
+        lambda library, new, p: library.cat([new, p])[:8].contiguous(),
+    ],
+    ids=["itself", "where", "cat"],
+)
 @pytest.mark.parametrize("front_end", ["jit", "backend"])
-def test_a_compensated_update_adds_up(front_end, device):
+def test_a_compensated_update_adds_up(stored, front_end, device):
     torch = pytest.importorskip("torch")
 
     def update(p, c, u):
         c = c + u
         new = p + c
-        return new, c + (p - new)
+        return stored(ops if front_end == "jit" else torch, new, p), c + (p - new)
 
     p, c, u = (torch.full([8], n, dtype=torch.bfloat16, device=place(device)) for n in (4.0, 0.0, 0.001))
     step = compiled(update, front_end, device)
@@ -80,6 +98,8 @@ def test_a_compensated_update_adds_up(front_end, device):
         lambda y, w: y.T.T,
         lambda y, w: ops.cast(y, y.dtype),
         lambda y, w: y @ w,
+        lambda y, w: y.clamp(-100, 100),
+        lambda y, w: -(-y @ w),
         lambda y, w: y.float() + y.float().sum() * 0,
     ],
 )
