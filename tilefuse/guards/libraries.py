@@ -8,12 +8,13 @@ import inspect
 import io
 import operator
 import os
+import pickle
 import random
 import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -34,12 +35,21 @@ _UNPREDICTABLE = re.compile(
     r"|numpy.*\.(load\w*|fromfile)|torch.*\.(load|rand\w*|normal|bernoulli|multinomial)"
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# Code that hands work to another thread or process, where nothing watches it.
+_ELSEWHERE = re.compile(
+    r"(concurrent|multiprocessing|subprocess|socket|queue|asyncio)\..*|threading\.Thread\.(start|join)"
+)
 _TORCH_MODES = re.compile(
-    r"_?is_\w+_enabled|get_default_(dtype|device)|_get_\w*(tf32|_enabled|benchmark|matmul_precision)"
+    r"_?is_(?!torch_function)\w+_enabled|get_(default|autocast|num)_\w+"
+    r"|_get_\w*(tf32|_enabled|benchmark|precision|deterministic|reduction)\w*"
 )
 # Methods of containers that tell their caller nothing.
 WRITERS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear", "discard"})
-ARRAY_METADATA = frozenset({"shape", "ndim", "dtype", "device", "requires_grad"})
+# Methods of `object` that hand out all of its attributes, as to `copy`.
+REDUCERS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__"})
+ARRAY_METADATA = frozenset(
+    {"shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "is_leaf", "grad"}
+)
 
 
 class Code(Enum):
@@ -122,8 +132,12 @@ def is_unpredictable(value: object) -> bool:
     return inspect.isroutine(value) and _UNPREDICTABLE.fullmatch(_full_name(value)) is not None
 
 
-def seeds_from_the_system(frame: FrameType) -> bool:
-    return frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None
+def unpredictable_call(frame: FrameType) -> str | None:
+    """Names a library's function that seeds from the system, or whose work is done elsewhere."""
+    if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+        return "random.Random()"
+    name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+    return name if _ELSEWHERE.fullmatch(name) else None
 
 
 def torch_generator_state() -> bytes | None:
@@ -135,7 +149,7 @@ def torch_generator_state() -> bytes | None:
 
 def reflects(function: object) -> bool:
     """Whether it reads attributes that the calling code does not name."""
-    is_builtin = any(function is each for each in (getattr, hasattr, vars, dir))
+    is_builtin = any(function is each for each in (getattr, hasattr, vars, dir, pickle.dumps))
     return is_builtin or function is operator.attrgetter or type(function) is operator.attrgetter
 
 
@@ -177,15 +191,18 @@ def hidden_state(value: object) -> Callable[[Any], Any] | None:
     """A function of the value that gives the state which it reads, if that is in no attribute."""
     if isinstance(value, contextvars.ContextVar):
         return operator.methodcaller("get", None)
-    is_mode = (
-        inspect.isbuiltin(value) and _TORCH_MODES.fullmatch(value.__name__) and "torch" in _full_name(value)
-    )
-    if is_mode and inspect.isbuiltin(value):
-        try:
-            value()
-        except TypeError:  # it takes arguments
-            return None
-    return operator.call if is_mode or isinstance(value, weakref.ref) else None
+    if inspect.isbuiltin(value) and _TORCH_MODES.fullmatch(value.__name__) and "torch" in _full_name(value):
+        return _modes
+    return operator.call if isinstance(value, weakref.ref) else None
+
+
+def _modes(getter: Callable[..., Any]) -> str:
+    """What one of PyTorch's getters gives without an argument, and for each kind of device."""
+    found = []
+    for arguments in ((), ("cpu",), ("cuda",)):
+        with suppress(TypeError, RuntimeError):  # it takes other arguments
+            found.append(getter(*arguments))
+    return repr(found)
 
 
 def compares_by_value(value: object) -> bool:

@@ -17,7 +17,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,8 @@ class State:
         self._listed: dict[str, list[Node]] = {}
         self._caches: dict[Node, int] = {}  # functions with `lru_cache`, and their misses so far
         self._done: set[Hashable] = set()
-        self._blind: set[Hashable] = set()  # what the trace has changed by its own old value, unguarded
+        # What the trace has changed by its own old value, unguarded: the steps to it, by their owner's id.
+        self._blind: dict[int, set[Hashable]] = {}
         self._functions: dict[CodeType, list[Node]] = {}
         self._methods: dict[CodeType, list[tuple[type, type, str, FunctionType]]] = {}
         self._reflected = 0
@@ -179,8 +180,10 @@ class State:
         """Guards a value that is read from its owner, once for each owner and step."""
         if owner.variable is None:
             return self.find(value, label)
-        if (id(owner.value), step) in self._blind or (id(owner.value), None) in self._blind:
-            self.volatile = label
+        holder, place = _place(owner.value, step)
+        marks, own_marks = (self._blind.get(key, set()) for key in (holder, id(owner.value)))
+        if place in marks or step in own_marks or None in marks | own_marks:
+            self._guards.require("False", label, owner.variable)
         if (node := self._children.get((owner.variable, step))) is not None:
             return node if node.value is value else self.find(value, label)
         node = Node(value, self._guards.bind(expression, label, owner.variable), label)
@@ -224,7 +227,7 @@ class State:
         if type(value) in weakref.ProxyTypes:
             self.volatile = label
             return Node()
-        if libraries.is_array(value) and name not in libraries.ARRAY_METADATA:
+        if libraries.is_array(value) and name not in libraries.ARRAY_METADATA and hasattr(type(value), name):
             return Node()
         found = values.stored_attribute(value, name)
         if found is values.COMPUTED:
@@ -284,7 +287,8 @@ class State:
 
     def changes_blindly(self, owner: Node, step: Hashable = None) -> None:
         """Notes a counter or a log. It needs no guard, unless the trace goes on to read it."""
-        self._blind.add((id(owner.value), step))
+        holder, place = _place(owner.value, step)
+        self._blind.setdefault(holder, set()).add(place)
 
     # Values that code which is not followed may use in any way
 
@@ -318,8 +322,8 @@ class State:
 
     def _list(self, node: Node) -> list[Node]:
         container, guards, found = node.value, self._guards, []
-        if (id(container), None) in self._blind:
-            self.volatile = node.label
+        if id(container) in self._blind:
+            guards.require("False", node.label, node.variable)
         kind = libraries.builtin_base(container)
         is_mapping = isinstance(container, dict | MappingProxyType)
         for way in ("keys", "values") if is_mapping else ("__iter__",):
@@ -356,7 +360,9 @@ class State:
         value = node.value
         for name in libraries.parts_of(value):
             self.escape(self.attribute(node, name), is_deep=name != "__self__" or inspect.isbuiltin(value))
-        if libraries.is_unpredictable(value):
+        if isinstance(value, SimpleNamespace):  # its `==` and its `repr` are written in C
+            self.reflect(node)
+        elif libraries.is_unpredictable(value):
             self.volatile = node.label
         elif (read := libraries.hidden_state(value)) is not None:
             self.escape(self.derived(node, read))
@@ -379,6 +385,8 @@ class State:
         is_fixed = isinstance(value, _CODE) and libraries.is_library(value)
         if node.variable is None or is_leaf or is_fixed or not self._is_new("reflect", id(value)):
             return
+        for item in self.items(node):
+            self.reflect(item, depth)
         self._reflected += 1
         if self._reflected > MAX_REFLECTED:
             self.volatile = node.label
@@ -393,6 +401,15 @@ class State:
                 elif depth and child.value is not UNKNOWN and not callable(child.value):
                     self.reflect(child, depth - 1)
         self.derived(node, _count_attributes)
+
+
+def _place(owner: object, step: Hashable) -> tuple[int, Hashable]:
+    """The id of what holds a value, and the step to it. An attribute is an item of its owner's dict."""
+    if isinstance(step, tuple) and step[0] == "attribute":
+        own = values.own_dict(owner)
+        if type(own) is dict and step[1] in own:
+            return id(own), ("item", step[1])
+    return id(owner), step
 
 
 @functools.cache

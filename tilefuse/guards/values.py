@@ -68,7 +68,7 @@ def attributes(value: object) -> dict[str, Any]:
             if isinstance(slot, MemberDescriptorType):
                 with suppress(AttributeError):  # it is empty
                     found[name] = slot.__get__(value)
-    return found | dict(_own(value))
+    return found | dict(own_dict(value))
 
 
 def has_plain_lookup(value: object) -> bool:
@@ -84,7 +84,7 @@ def stored_attribute(value: Any, name: str) -> Any:
         is_computed = isinstance(inspect.getattr_static(owner, name, None), property)
         return COMPUTED if is_computed else getattr(value, name, ABSENT)
     get = getattr(type(found), "__get__", None)
-    if found is ABSENT or get is None or (not isinstance(value, type) and _own(value).get(name) is found):
+    if found is ABSENT or get is None or (not isinstance(value, type) and own_dict(value).get(name) is found):
         return found
     is_own_property = isinstance(found, property) and isinstance(value, type) and hasattr(type(value), name)
     if isinstance(get, FunctionType) or (
@@ -97,7 +97,7 @@ def stored_attribute(value: Any, name: str) -> Any:
         return ABSENT
 
 
-def _own(value: object) -> dict[str, Any]:
+def own_dict(value: object) -> dict[str, Any]:
     try:
         found: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:

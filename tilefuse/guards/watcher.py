@@ -152,8 +152,8 @@ class _Frame:
         self._watcher.seen.update(inner for inner in code.co_consts if isinstance(inner, CodeType))
         if code.co_name == "__init__":
             state.made(first)
-        if libraries.seeds_from_the_system(self._frame):
-            state.volatile = "random.Random()"
+        if self._is_library and (name := libraries.unpredictable_call(self._frame)):
+            state.volatile = name
         state.enter(code, first, self._is_library)
         return True
 
@@ -338,6 +338,9 @@ class _Frame:
         if only_counts:
             state.changes_blindly(owner, ("attribute", name))
             return _NOTHING
+        if name in libraries.REDUCERS:
+            self._reflects = True
+            state.reflect(owner)
         if name == "name" and questions.text_of(value) is not UNKNOWN:
             return Node(questions.text_of(value))
         if type(value) is questions.Display or libraries.is_c_method(value, name):

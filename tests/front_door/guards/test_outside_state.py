@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import concurrent.futures
 import contextvars
 import copy
 import dataclasses
@@ -136,6 +137,24 @@ STATES = {
     "user dict": (lambda: collections.UserDict(scale=2), lambda s: s["scale"], set_entry("scale")),
     "bytes": (lambda: bytearray([2]), lambda s: s[0], set_entry(0)),
     "attrgetter": (Settings, lambda s: operator.attrgetter("scale")(s), set_scale),
+    "attrgetter of each": (
+        lambda: [Settings()],
+        lambda s: sum(map(operator.attrgetter("scale"), s)),
+        lambda s: set_scale(s[0]),
+    ),
+    # A first copy leaves a cache in the class, which would make for one more trace.
+    "copy": (lambda: copy.copy(Settings()), lambda s: copy.copy(s).scale, set_scale),
+    "copy of slots": (lambda: copy.copy(Slotted()), lambda s: copy.copy(s).scale, set_scale),
+    "deepcopy": (
+        lambda: copy.copy(Settings([[2]])),
+        lambda s: copy.deepcopy(s).scale[0][0],
+        lambda s: s.scale[0].insert(0, 4),
+    ),
+    "equality": (
+        lambda: types.SimpleNamespace(scale=2),
+        lambda s: 2 if s == types.SimpleNamespace(scale=2) else 4,
+        set_scale,
+    ),
     "either": (Settings, lambda s: (None or s).scale, set_scale),
     "weak": (lambda: (s := Settings(), weakref.ref(s)), lambda s: s[1]().scale, lambda s: set_scale(s[0])),
     "cached": (
@@ -228,6 +247,31 @@ def test_state_that_changes_by_being_read():
     counted, drawn = jit(lambda x: x * next(counter)), jit(lambda x: x * generator.randrange(1000))
     assert [value(counted) for _ in range(3)] == [1, 2, 3]
     assert [value(drawn) for _ in range(3)] == [twin.randrange(1000) for _ in range(3)]
+
+
+@pytest.mark.parametrize("read", [lambda s: sum(vars(s).values()), lambda s: scale_of(**vars(s))])
+def test_a_counter_that_is_read_with_its_neighbours(read):
+    by_attribute, by_entry = Settings(scale=0), Settings(scale=0)
+    entries = vars(by_entry)
+
+    def attribute(x):
+        by_attribute.scale += 1
+        return x * read(by_attribute)
+
+    def entry(x):
+        entries["scale"] += 1
+        return x * read(by_entry)
+
+    for counting in map(jit, (attribute, entry)):
+        assert [value(counting) for _ in range(3)] == [1, 2, 3]
+
+
+def test_state_that_another_thread_reads():
+    settings = Settings()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        scaled = jit(lambda x: x * pool.submit(lambda: settings.scale).result())
+        assert [value(scaled) for settings.scale in (2, 2, 3)] == [2, 2, 3]
 
 
 def test_state_that_the_function_changes_may_come_back():
@@ -396,6 +440,36 @@ def test_gradients_follow_the_state_and_free_the_object():
     del layer
     gc.collect()
     assert reference() is None
+
+
+def test_attributes_of_a_parameter():
+    p = torch.nn.Parameter(torch.ones(2))
+    scaled = jit(lambda x: x * getattr(p, "scale", 1) * (1 if p.grad is None else 10))
+    assert value(scaled) == 1
+    assert [value(scaled) for p.scale in (2, 3)] == [2, 3]
+    p.grad = torch.ones(2)
+    assert value(scaled) == 30
+
+
+def test_the_modes_of_pytorch():
+    traces = []
+
+    @jit
+    def scaled(x):
+        traces.append(None)
+        is_half = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16
+        with torch.autocast("cpu", enabled=False):
+            return x * (1 + is_half + 10 * torch.are_deterministic_algorithms_enabled())
+
+    assert (value(scaled), value(scaled), len(traces)) == (1, 1, 1)
+    for dtype, wanted in ((torch.bfloat16, 1), (torch.float16, 2)):
+        with torch.autocast("cpu", dtype):
+            assert value(scaled) == wanted
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert value(scaled) == 11
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_state_inside_torch_compile(monkeypatch):
