@@ -167,7 +167,7 @@ def _inputs(inputs: Sequence[Any]) -> Iterator[str]:
 
 
 def _shape_facts(shapes: Any) -> Iterator[object]:
-    """The traced sizes count too: they decide what is saved for the backward pass, and so the bits."""
+    """The traced sizes count too, since a stored graph compiles its regions ahead for them."""
     yield from (guard.expr for guard in shapes.guards)
     yield from (each.expr for group in shapes.deferred_runtime_asserts.values() for each in group)
     for table in (shapes.backed_var_to_val, shapes.var_to_range, shapes.replacements):

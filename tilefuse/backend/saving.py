@@ -6,16 +6,17 @@ import math
 import operator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch import partitioners
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilefuse.backend import lowerings, support
 from tilefuse.backend.cleanup import clean
 from tilefuse.backend.ties import keep_ties
-from tilefuse.backend.values import PADDED, is_reshape_of_strided, is_row_major, value_of
+from tilefuse.backend.values import PADDED, is_reshape_of_strided, is_row_major, tensors_of, value_of
 
 aten = torch.ops.aten
 
@@ -23,6 +24,7 @@ _POOL_RANKS = {
     aten.max_pool2d_with_indices_backward.default: 2,
     aten.max_pool3d_with_indices_backward.default: 3,
 }
+_NOMINAL_SIZE = 1024
 _SHORTEST_PADDED_ROW = 512  # elements, so that padding adds an eighth at most
 
 
@@ -31,7 +33,7 @@ def separate(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, device_ty
     clean(joint)
     keep_ties(joint)
     _narrow_pool_indices(joint, device_type)
-    cut = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
+    cut = partial(_min_cut, joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     forward, backward = cut()
     read = {node.name for node in backward.graph.find_nodes(op="placeholder")}
     if stale := [node for node in _overwritten_inputs(joint, forward) if node.name in read]:
@@ -46,6 +48,33 @@ def separate(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, device_ty
             is_hidden = all(_is_in_a_region(reader, device_type) for reader in readers)
             node.meta[PADDED] = arrivals[node.name].meta[PADDED] = is_hidden
     return forward, backward
+
+
+def _min_cut(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's cut, with one value for every dynamic size.
+
+    What is saved is rounded. By the first call's sizes, a gradient's bits would depend on which call that
+    was.
+    """
+    traced_bytes = partitioners._size_of
+
+    def nominal_bytes(node: Node) -> int:
+        tensors = tensors_of(node)
+        if all(isinstance(tensor.numel(), int) for tensor in tensors):
+            return int(traced_bytes(node))
+        return sum(math.prod(map(_nominal, tensor.shape)) * tensor.itemsize for tensor in tensors)
+
+    with mock.patch.object(partitioners, "_size_of", nominal_bytes):
+        return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+
+
+def _nominal(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    try:
+        return max(1, int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _NOMINAL_SIZE))))
+    except ZeroDivisionError:  # it divides by a difference of sizes
+        return _NOMINAL_SIZE
 
 
 def _overwritten_inputs(joint: GraphModule, forward: GraphModule) -> list[Node]:

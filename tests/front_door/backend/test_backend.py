@@ -168,6 +168,21 @@ def test_a_maximum_in_16_bits_equals_one_of_its_elements(is_training, device, ra
         close(fast(x), function(x))
 
 
+def test_a_gradient_does_not_depend_on_the_sizes_that_came_first(device, randn):
+    def function(x, w):
+        return torch.nn.functional.layer_norm(x * x.sigmoid(), x.shape[-1:]) @ w.T
+
+    usual, other = (
+        [randn(rows, k).bfloat16() for rows in (m, n)] for m, k, n in ((40, 56, 24), (300, 4, 130))
+    )
+    found = []
+    for calls in ([usual], [other, usual]):
+        torch.compiler.reset()
+        fast = torch.compile(function, backend="tilefuse", options={"device": device}, dynamic=True)
+        found.append([with_gradients(fast, *inputs) for inputs in calls][-1])
+    close(*found, atol=0, rtol=0)
+
+
 def test_the_gradient_of_a_sharp_logsumexp_is_eager_modes(device, randn):
     def function(x, scale):
         return (x * scale).logsumexp(1)
