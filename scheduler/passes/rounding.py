@@ -116,8 +116,13 @@ def _compared(tensors: Sequence[TensorView]) -> list[TensorView]:
 def _tests_sign(comparison: TensorView) -> bool:
     a, b = (beneath(side, is_view) for side in comparison.operands)
     has_zero = any(isinstance(op := side.definition, Constant) and op.value == 0 for side in (a, b))
-    is_spelled_out = "sub" in map(_function, (a, b))  # `x - y > 0` compares x with y
+    is_spelled_out = any(map(_subtracts_tensors, (a, b)))  # `x - y > 0` compares x with y
     return a is b or (has_zero and not is_spelled_out and _function(comparison) not in ("eq", "ne"))
+
+
+def _subtracts_tensors(tv: TensorView) -> bool:
+    terms = (beneath(term, is_view) for term in tv.operands)
+    return _function(tv) == "sub" and not any(isinstance(term.definition, Constant) for term in terms)
 
 
 def _contenders(tensors: Sequence[TensorView], live: Container[TensorView]) -> Iterator[TensorView]:
