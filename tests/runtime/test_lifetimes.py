@@ -265,6 +265,7 @@ def test_the_counters_of_destroyed_graphs_are_used_again(cupy, product, counters
             graph = stream.end_capture()
             graph.launch()
             assert is_right(result)
+            time.sleep(0.01)  # the driver reports a destroyed graph later, from a thread of its own
     assert len(set(counters)) < 25
 
 

@@ -83,7 +83,8 @@ def test_cell(device, pair, arch, instruction, operation, copies, turn):
     program = tilefuse.jit(lambda a, b, c: 2 * product(a, b) + c, **options).compile(a, b, addend)
     np.testing.assert_array_equal(program(a, b, addend), 2 * exact + addend)
 
-    *before, kernel = program.kernels[: -1 if params is SPLITS[1] else None]
+    adds_splits = any(re.search(r"_parallel\d", kernel.name) for kernel in program.kernels)
+    *before, kernel = program.kernels[: -1 if adds_splits else None]
     assert str(len(before)) in copies.split("-")
     if named := re.match(r"`(.*)` (k\d+)", instruction):
         assert re.search(rf"\b{named[1]}[a-z_.]*\.m\d+n\d+{named[2]}\.", kernel.cuda_code)

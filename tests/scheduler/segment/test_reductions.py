@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from fusing import compiled, on_both_archs, run
-from kernels import ARCHS, BF16, assert_compiles_cleanly, assert_exact, integers, normal
+from kernels import ARCHS, BF16, assert_close, assert_compiles_cleanly, assert_exact, integers, normal
 
+import tilefuse
 from tilefuse import DataType, MatmulParams, ops
 
 M, N, K = 136, 600, 24
@@ -34,7 +35,6 @@ def logsumexp_by_hand(x, w, row, **_):
 REDUCTIONS = {
     "row_sums": lambda x, w, **_: ops.sum(wide_product(x, w), 1),
     "column_maxima": lambda x, w, row, **_: ops.amax(ops.relu(x @ w.T + row), 0),
-    "bias_gradient": bias_gradient,
     "logsumexp": lambda x, w, **_: ops.logsumexp(wide_product(x, w), 1),
     "logsumexp_by_hand": logsumexp_by_hand,
     "column_logsumexp": lambda x, w, **_: ops.logsumexp(wide_product(x, w), 0),
@@ -63,6 +63,17 @@ def positional(function):
 def test_the_product_is_not_read_back(name, arch, device):
     program = run(positional(REDUCTIONS[name]), *inputs(), device=device, arch=arch, kernels=2)
     assert "fused: reductions of the product" in program.explain()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_a_bias_gradient_sums_the_very_values_that_are_stored(arch, device):
+    x, w, _, matrix = inputs()
+    program = tilefuse.jit(bias_gradient_of, device=device, arch=arch, fuse="always").compile(x, w, matrix)
+    assert len(program.kernels) == 2 and "fused: reductions of the product" in program.explain()
+    stored, sums = program(x, w, matrix)
+    assert_close(stored, program.reference(x, w, matrix)[0])
+    # Not the reference's sums: a term that lies near a tie may round the other way there.
+    assert_close(sums, stored.astype(np.float64).sum(0))
 
 
 @pytest.mark.parametrize(
