@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,7 @@ class View:
     is_conjugated: bool = False  # whether memory holds the elements' conjugates
 
     @staticmethod
+    @lru_cache(maxsize=1024)  # a model's many results have few shapes
     def dense(shape: tuple[int, ...], dtype: DataType, order: tuple[int, ...] | None = None) -> View:
         """A view without gaps. `order` lists the axes from the outermost, and is row-major by default."""
         if dtype.is_packed and shape:

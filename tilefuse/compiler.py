@@ -79,7 +79,7 @@ class Compiler:
                     known, awaits_tuning = self._load_or_plan(size_class, is_capturing)
                 if not awaits_tuning:
                     remember(self._known, size_class.key, known, CACHE_ENTRIES)
-            for stage in known[0].stages:
+            for stage in {(stage.code, stage.sizes): stage for stage in known[0].stages}.values():
                 check_tensor_maps(stage.code.kernel, stage.own_sizes(sizes))
         return Compiled(known[0], sizes, known[1], self._cached_lowered, awaits_tuning)
 

@@ -27,6 +27,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.options import Options, Target, target_to_compile, target_to_run
 from tilefuse.runtime import driver
+from tilefuse.runtime.garbage import without_collections
 from tilefuse.runtime.job import Job, Runner
 from tilefuse.runtime.libraries import NUMPY, Library
 from tilefuse.runtime.on_card import CardRunner, CopyingRunner, to_numpy
@@ -149,7 +150,7 @@ class Dispatcher:
         if prepared is None:
             if TensorView in key and out is None:  # it was called from a definition that is being traced
                 return self.source(*args, **kwargs)
-            with self._lock:
+            with self._lock, without_collections():
                 prepared = self._prepare(self._bind(args, kwargs, out), key, slots)
         made = prepared.run(slots)
         if out is None:
