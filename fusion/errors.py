@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -55,6 +56,12 @@ def user_location() -> Location | None:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def warn_user(message: str) -> None:
+    """Warns at the user's line, however deep in tilefuse the cause lies."""
+    where = user_location() or Location(__file__, 0)
+    warnings.warn_explicit(message, UserWarning, where.file, where.line)
 
 
 class Error(Exception):

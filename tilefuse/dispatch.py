@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from tilefuse import arguments, overlap
 from tilefuse.arguments import Argument, TensorSpec
 from tilefuse.compiler import Compiled, Compiler
 from tilefuse.fusion import reference
-from tilefuse.fusion.errors import InputError, user_location
+from tilefuse.fusion.errors import InputError, warn_user
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
@@ -99,13 +98,9 @@ class _Bound:
 
 @cache
 def _warn_of_simulator() -> None:
-    where = user_location()
-    warnings.warn_explicit(
+    warn_user(
         "No CUDA GPU was found, so tilefuse runs its kernels on the simulator, which is slow. "
-        "Pass device='sim' to choose it without this warning.",
-        UserWarning,
-        where.file if where else __file__,
-        where.line if where else 0,
+        "Pass device='sim' to choose it without this warning."
     )
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tilefuse.arguments import Argument, describe, read
-from tilefuse.fusion.errors import DefinitionError, InputError, user_location
+from tilefuse.fusion.errors import DefinitionError, InputError, warn_user
 from tilefuse.fusion.index.expr import Var
 from tilefuse.guards.values import identities, is_weak
 from tilefuse.guards.watcher import Watcher
@@ -116,13 +115,7 @@ class Traces(Generic[T]):
         for cause in self._causes_of(key):
             self._causes[cause] += 1
             if self._causes[cause] == _TRACES_BEFORE_A_WARNING:
-                where = user_location()
-                warnings.warn_explicit(
-                    f"{self._source.name} is compiled again and again, because {cause}",
-                    UserWarning,
-                    where.file if where else __file__,
-                    where.line if where else 0,
-                )
+                warn_user(f"{self._source.name} is compiled again and again, because {cause}")
 
     def _causes_of(self, key: Key) -> list[str]:
         if self._source.function is None:
