@@ -42,8 +42,7 @@ def to_round(tensors: Sequence[TensorView], written: Collection[TensorView]) -> 
     """The tensors that need a cast, if the `written` ones go to memory. `tensors` come operands first."""
     if not any(map(is_narrow, tensors)):
         return set()
-    live = set(tensors)
-    wanted = {*_seen_both_ways(tensors, written), *_compared(tensors), *_contenders(tensors, live)}
+    wanted = {*_seen_both_ways(tensors, written), *_compared(tensors), *_contenders(tensors)}
     return _inexact(tensors, wanted)
 
 
@@ -59,6 +58,10 @@ def is_narrow(tv: TensorView) -> bool:
 
 def _function(tv: TensorView) -> str:
     return tv.definition.function if isinstance(tv.definition, Pointwise | Reduction) else ""
+
+
+def _is_product(tv: TensorView) -> bool:
+    return isinstance(tv.definition, MmaOp)
 
 
 def _selects(tv: TensorView) -> bool:
@@ -83,11 +86,12 @@ def _seen_both_ways(tensors: Sequence[TensorView], written: Container[TensorView
             unrounded.remove(tv)
             yield tv
         for operand in filter(is_narrow, tv.operands):
-            if isinstance(tv.definition, MmaOp) or _recasts(tv):
+            if _is_product(tv) or _recasts(tv):
                 rounded.add(operand)
             elif _selects(tv) and tv.dtype is operand.dtype:
                 for seen in (rounded, unrounded):
-                    seen.update([operand] * (tv in seen))
+                    if tv in seen:
+                        seen.add(operand)
             else:
                 unrounded.add(operand)
 
@@ -100,17 +104,14 @@ def _compared(tensors: Sequence[TensorView]) -> list[TensorView]:
     eager PyTorch does not round either.
     """
 
-    def is_product(tv: TensorView) -> bool:
-        return isinstance(tv.definition, MmaOp)
-
     def leaves_float32(tv: TensorView) -> bool:
-        return is_narrow(tv) or is_product(tv) or (bool(tv.operands) and is_narrow(tv.operands[0]))
+        return is_narrow(tv) or _is_product(tv) or (bool(tv.operands) and is_narrow(tv.operands[0]))
 
     sides = [
         side for tv in tensors if _function(tv) in COMPARISONS and not _tests_sign(tv) for side in tv.operands
     ]
     widened = (tv for tv in backward_slice(sides, leaves_float32) if _function(tv) == "cast")
-    return backward_slice([*filter(is_narrow, map(source_of, sides)), *widened], is_product)
+    return backward_slice([*filter(is_narrow, map(source_of, sides)), *widened], _is_product)
 
 
 def _tests_sign(comparison: TensorView) -> bool:
@@ -125,11 +126,12 @@ def _subtracts_tensors(tv: TensorView) -> bool:
     return _function(tv) == "sub" and not any(isinstance(term.definition, Constant) for term in terms)
 
 
-def _contenders(tensors: Sequence[TensorView], live: Container[TensorView]) -> Iterator[TensorView]:
+def _contenders(tensors: Sequence[TensorView]) -> Iterator[TensorView]:
     """The tensors that are read beside their maximum or minimum, which a cut or an output may round.
 
     Programs rely on `x - amax(x)` never being positive.
     """
+    live = set(tensors)
     terms = [tv.operands[0] for tv in tensors if tv.reduction_axes and _function(tv) in _EXTREMES]
     for tv in backward_slice(terms, lambda tv: not is_view(tv) and _function(tv) not in _KEEP_ORDER):
         if is_narrow(tv) and sum(reader in live for reader in tv.consumers) > 1:
