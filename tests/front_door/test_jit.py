@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from kernels import Exporter
 from numpy.testing import assert_array_equal
 
 import tilefuse
@@ -158,17 +159,6 @@ def test_cpu_torch_tensors_come_back_as_such(device):
     for wrong in (x.to_sparse(), x.to("meta"), x.to(torch.uint16), x.cfloat().conj().imag):
         with pytest.raises(InputError, match=r"^x "):
             program(wrong)
-
-
-class Exporter:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 def test_other_dlpack_inputs_give_an_array_that_exports_dlpack(device):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from kernels import Exporter
 
 import tilefuse
 from tilefuse import ops
@@ -111,17 +112,6 @@ def test_cupy_on_its_current_stream():
         result = layer(x[::-1], x, 2.0)
         assert isinstance(result, cupy.ndarray)
         np.testing.assert_array_equal(result.get(stream), 2 * np.maximum(host[::-1] @ host.T, 0))
-
-
-class Exporter:
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __dlpack__(self, **options):
-        return self.tensor.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.tensor.__dlpack_device__()
 
 
 def test_dlpack_in_and_out_waits_for_the_producer(torch):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from kernels import Exporter
 
 import tilefuse
 from tilefuse import DataType, MatmulParams, ops, trace_cache
@@ -61,17 +62,6 @@ def delay(cupy):
     kernel = cupy.RawKernel(SPIN, "spin")
     kernel((1,), (1,), (np.int64(0),))
     return lambda: kernel((1,), (1,), (np.int64(DELAY_CYCLES),))
-
-
-class Exporter:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 def eventually(condition):

@@ -53,3 +53,16 @@ def assert_compiles_cleanly(kernel):
     log = cache.binary(kernel.cuda_code, kernel._code.build_arch).log
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
     assert "C75" not in log, log
+
+
+class Exporter:
+    """An array that offers nothing but DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
