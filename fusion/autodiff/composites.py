@@ -125,7 +125,7 @@ def _logsigmoid(g: TensorView, y: TensorView, x: TensorView) -> Vjps:
 # Along rows
 
 
-@rule("softmax")
+@rule("softmax", "safe_softmax")
 def _softmax(g: TensorView, y: TensorView, x: TensorView, dim: int, *, dtype: DataType | None) -> Vjps:
     yield x, lambda: y * (wide(g) - summed(wide(g) * y, reductions.reduced_axes(x, dim), True))
 

@@ -15,6 +15,7 @@ from tilefuse.fusion.ops.activations import (
     silu,
     softplus,
 )
+from tilefuse.fusion.ops.attention import scaled_dot_product_attention
 from tilefuse.fusion.ops.contraction import einsum
 from tilefuse.fusion.ops.convolution import (
     conv,
@@ -282,6 +283,7 @@ __all__ = [
     "rms_norm",
     "round",
     "rsqrt",
+    "scaled_dot_product_attention",
     "scaled_mm",
     "scatter_add",
     "select",

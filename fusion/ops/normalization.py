@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from tilefuse.fusion.dtypes import DataType
@@ -24,6 +26,26 @@ def softmax(x: TensorView, dim: int, *, dtype: DataType | None = None) -> Tensor
     # One division for a row: a correctly rounded one for each element would cost more than its load.
     scale = pointwise.reciprocal(reductions.sum(weights, dim, keepdim=True))
     return build.convert(weights * scale, dtype)
+
+
+def safe_softmax_parts(x: TensorView, dim: int) -> tuple[TensorView, TensorView, TensorView]:
+    """The weights `exp(x - shift) * reciprocal`, and each row's shift and reciprocal of its sum.
+
+    A row of -inf has no maximum to subtract and no sum to divide by. Both of its numbers are zero.
+    """
+    largest = reductions.fold("maximum", x, reductions.reduced_axes(x, dim), True, x.dtype)
+    shift = pointwise.where(pointwise.eq(largest, -math.inf), 0, largest)
+    weights = pointwise.exp(x - shift)
+    total = reductions.sum(weights, dim, keepdim=True)
+    reciprocal = pointwise.where(pointwise.eq(total, 0), 0, pointwise.reciprocal(total))
+    return weights * reciprocal, shift, reciprocal
+
+
+@op
+def safe_softmax(x: TensorView, dim: int, *, dtype: DataType | None = None) -> TensorView:
+    """The softmax of attention, in which a row of -inf gives zeros and not NaN."""
+    x, dtype = reductions.floats(x, dtype)
+    return build.convert(safe_softmax_parts(x, dim)[0], dtype)
 
 
 @op
