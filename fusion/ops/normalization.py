@@ -14,44 +14,46 @@ from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.promotion import Operand
 
 
-def _below_maximum(x: TensorView, dim: int) -> TensorView:
+def _maximum(x: TensorView, dim: int) -> TensorView:
     build.axis(dim, max(1, x.ndim))  # one dim, and not a list
-    return x - reductions.fold("maximum", x, reductions.reduced_axes(x, dim), True, x.dtype)
+    return reductions.fold("maximum", x, reductions.reduced_axes(x, dim), True, x.dtype)
+
+
+@op
+def softmax_parts(x: TensorView, dim: int, is_safe: bool) -> tuple[TensorView, TensorView, TensorView]:
+    """The weights `exp(x - shift) * reciprocal`, and each row's shift and reciprocal of its sum.
+
+    A row of -inf has no maximum to subtract and no sum to divide by. If `is_safe`, both are zero there.
+    """
+    shift = _maximum(x, dim)
+    if is_safe:
+        shift = pointwise.where(pointwise.eq(shift, -math.inf), 0, shift)
+    weights = pointwise.exp(x - shift)
+    total = reductions.sum(weights, dim, keepdim=True)
+    # One division for a row: a correctly rounded one for each element would cost more than its load.
+    reciprocal = pointwise.reciprocal(total)
+    if is_safe:
+        reciprocal = pointwise.where(pointwise.eq(total, 0), 0, reciprocal)
+    return weights * reciprocal, shift, reciprocal
 
 
 @op
 def softmax(x: TensorView, dim: int, *, dtype: DataType | None = None) -> TensorView:
     x, dtype = reductions.floats(x, dtype)
-    weights = pointwise.exp(_below_maximum(x, dim))
-    # One division for a row: a correctly rounded one for each element would cost more than its load.
-    scale = pointwise.reciprocal(reductions.sum(weights, dim, keepdim=True))
-    return build.convert(weights * scale, dtype)
-
-
-def safe_softmax_parts(x: TensorView, dim: int) -> tuple[TensorView, TensorView, TensorView]:
-    """The weights `exp(x - shift) * reciprocal`, and each row's shift and reciprocal of its sum.
-
-    A row of -inf has no maximum to subtract and no sum to divide by. Both of its numbers are zero.
-    """
-    largest = reductions.fold("maximum", x, reductions.reduced_axes(x, dim), True, x.dtype)
-    shift = pointwise.where(pointwise.eq(largest, -math.inf), 0, largest)
-    weights = pointwise.exp(x - shift)
-    total = reductions.sum(weights, dim, keepdim=True)
-    reciprocal = pointwise.where(pointwise.eq(total, 0), 0, pointwise.reciprocal(total))
-    return weights * reciprocal, shift, reciprocal
+    return build.convert(softmax_parts(x, dim, False)[0], dtype)
 
 
 @op
 def safe_softmax(x: TensorView, dim: int, *, dtype: DataType | None = None) -> TensorView:
     """The softmax of attention, in which a row of -inf gives zeros and not NaN."""
     x, dtype = reductions.floats(x, dtype)
-    return build.convert(safe_softmax_parts(x, dim)[0], dtype)
+    return build.convert(softmax_parts(x, dim, True)[0], dtype)
 
 
 @op
 def log_softmax(x: TensorView, dim: int, *, dtype: DataType | None = None) -> TensorView:
     x, dtype = reductions.floats(x, dtype)
-    shifted = _below_maximum(x, dim)
+    shifted = x - _maximum(x, dim)
     return build.convert(
         shifted - pointwise.log(reductions.sum(pointwise.exp(shifted), dim, keepdim=True)), dtype
     )

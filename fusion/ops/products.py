@@ -141,6 +141,34 @@ def matmul(a: TensorView, b: TensorView, *, out_dtype: DataType | None = None) -
 
 
 @op
+def summed_matmul(
+    a: TensorView, b: TensorView, dtype: DataType, scale: float, transposes_a: bool, summed: Sequence[int]
+) -> TensorView:
+    """`a @ b * scale` as one product that also sums over some leading axes, which stay with size 1.
+
+    The operands have one rank, and `a` is converted to the dtype of `b`. The backend's attention uses it.
+    """
+    a = build.convert(build.tensor(a), build.tensor(b).dtype)
+    _require_rank(b, (max(2, a.ndim),), "the second operand")
+    _require_inner_match(a.mT if transposes_a else a, b, -2)
+    batch = build.common_shape(a.extents[:-2], b.extents[:-2])
+    summed = build.axes(summed, len(batch))
+    m, n, k = len(batch), len(batch) + 1, a.ndim + len(summed)
+    places = [a.ndim + summed.index(d) if d in summed else d for d in range(m)]
+    kept = [ONE if d in summed else extent for d, extent in enumerate(batch)]
+    shape = [
+        *kept,
+        a.extents[-1 if transposes_a else -2],
+        b.extents[-1],
+        *(batch[d] for d in summed),
+        b.extents[-2],
+    ]
+    operands = (a, [*places, *((k, m) if transposes_a else (m, k))]), (b, [*places, k, n])
+    total = accumulate(operands, shape, range(a.ndim, k + 1))
+    return build.convert(total if scale == 1 else total * scale, dtype)
+
+
+@op
 def linear(x: TensorView, weight: TensorView, bias: TensorView | None = None) -> TensorView:
     """`x @ weight.T + bias`, with the bias added to the accumulator."""
     dtype = product_type(x, weight)

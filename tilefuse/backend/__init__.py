@@ -17,11 +17,14 @@ from torch.fx import GraphModule
 from tilefuse.backend import decompositions, interpolation, support
 from tilefuse.backend.cleanup import assign_in_place, clean, keep_assertions
 from tilefuse.backend.cuda_graphs import Boxed, Recorder
+from tilefuse.backend.flex import take_flex_attention
 from tilefuse.backend.graph_cache import Entry, Lowered, Traced
 from tilefuse.backend.partition import partitioned
 from tilefuse.backend.region import compile_ahead
 from tilefuse.backend.report import GraphReport, Report
 from tilefuse.backend.saving import separate
+from tilefuse.backend.scores import find_scores, mark_remade
+from tilefuse.backend.sdpa import taking_sdpa
 from tilefuse.backend.sizes import detach_sizes
 from tilefuse.fusion.errors import Error, InputError
 from tilefuse.options import NAMES, Options
@@ -111,6 +114,8 @@ def _trace(
         clean(graph)
         if kind == "inference":
             assign_in_place(graph)
+            for scores in find_scores(graph.graph, device_type):
+                mark_remade(scores, device_type)
         detach_sizes(graph, device_type)
         report, capture = GraphReport(kind), recorder.inspect(graph, kind) if recorder else None
         traced.graphs.append(Lowered(partitioned(graph, options, report), report, capture))
@@ -130,9 +135,11 @@ def _trace(
     )
     interpolation.keep_whole(module)
     keep_assertions(module)
+    take_flex_attention(module, device_type)
     progress.update("tracing with AOTAutograd")
     # Left to the first backward pass, that graph would be compiled on a thread that Ctrl-C does not reach.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+    config = torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
+    with config, taking_sdpa(module, device_type):
         return compiler(module, inputs), traced
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import operator
+from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from tilefuse.backend.values import is_reshape, is_row_major, value_of
+from tilefuse.backend.editing import erase, insert
+from tilefuse.backend.values import is_reshape, is_row_major, shape_of, value_of
 
 aten = torch.ops.aten
 
@@ -41,6 +44,11 @@ def clean(module: GraphModule) -> None:
         elif _is_alias(node) and all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
+        elif node.target is aten.index.Tensor and (axes := _counted_axes(node)) is not None:
+            node.replace_all_uses_with(
+                insert(node, partial(_placed, axes, value_of(node).ndim), node.args[0])
+            )
+            erase(node)
         elif is_reshape(node) and (cast := _cast_between_reshapes(node)):
             inner = cast.args[0]
             cast.replace_input_with(inner, inner.args[0])
@@ -87,8 +95,46 @@ def _cast_between_reshapes(node: Node) -> Node | None:
     return cast if is_back and is_plain and all(user.op != "output" for user in node.users) else None
 
 
+def _counted_axes(node: Node) -> list[int | None] | None:
+    """For `x[i, j]` where each index counts through its axis of `x`, the result's axes that they span.
+
+    Masks are written so. A gather would hide the positions from the scheduler, and check each of them.
+    """
+    x, indices, rank = value_of(node.args[0]), node.args[1], value_of(node).ndim
+    if len(indices) != x.ndim or None in indices or None in shape_of(value_of(node)):
+        return None
+    axes: list[int | None] = []
+    for index, size in zip(indices, x.shape, strict=True):
+        shape = value_of(index).shape
+        spanned = [d for d, length in enumerate(shape, rank - len(shape)) if not _is_same(length, 1)]
+        if len(spanned) > 1 or not _is_arange(index) or not _is_same(value_of(index).numel(), size):
+            return None
+        axes.append(spanned[0] if spanned else None)
+    long = [axis for axis in axes if axis is not None]
+    return axes if long == sorted(set(long)) and is_row_major(value_of(node)) else None
+
+
+def _is_arange(node: Node) -> bool:
+    """Whether it holds 0, 1, 2 and so on, in any shape."""
+    while (
+        is_reshape(node)
+        or node.target is aten.unsqueeze.default
+        or (node.target is aten.add.Tensor and node.args[1] == 0)
+    ):
+        node = node.args[0]
+    return node.target is aten.arange.default or (node.target is aten.arange.start and node.args[0] == 0)
+
+
+def _placed(axes: list[int | None], rank: int, x: Any) -> Any:
+    if None in axes:
+        x = aten.squeeze.dims(x, [d for d, axis in enumerate(axes) if axis is None])
+    for axis in range(rank):
+        x = x if axis in axes else aten.unsqueeze.default(x, axis)
+    return aten.clone.default(x, memory_format=torch.contiguous_format)
+
+
 def _is_alias(node: Node) -> bool:
-    return node.target in (aten.alias.default, aten.detach.default)
+    return node.target in (aten.alias.default, aten.alias_copy.default, aten.detach.default)
 
 
 def _is_strided_reshape(node: Node) -> bool:

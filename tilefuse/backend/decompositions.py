@@ -22,12 +22,12 @@ _BY_PYTORCH = """
     leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit mish_backward mse_loss
     mse_loss_backward nan_to_num sgn sigmoid_backward silu_backward smooth_l1_loss smooth_l1_loss_backward
     softplus_backward std tanh_backward native_dropout_backward
-    _log_softmax _log_softmax_backward_data _softmax_backward_data nll_loss_forward nll_loss2d_forward
+    _log_softmax _log_softmax_backward_data nll_loss_forward nll_loss2d_forward
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward native_batch_norm native_batch_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_with_update_functional
     _batch_norm_no_update batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
-    select_backward slice_backward _safe_softmax linalg_vector_norm
+    select_backward slice_backward linalg_vector_norm
     addr aminmax binary_cross_entropy binary_cross_entropy_backward channel_shuffle count_nonzero
     deg2rad dist eye frac hardshrink heaviside isneginf isposinf linalg_cross logaddexp
     logit_backward nansum norm pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward rad2deg

@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._device import DeviceContext
 
 from tilefuse import plan_cache
+from tilefuse.backend.left import INLINED
 from tilefuse.backend.steps import TORCH_FOLDER
 from tilefuse.backend.values import SYMBOLS
 from tilefuse.fusion.errors import Location
@@ -30,7 +31,7 @@ LARGEST_CONSTANT_BYTES = 1 << 20
 
 _PACKAGES = ("torch", "_operator", "math", "builtins")
 # Dynamo has traced the user's code in these into subgraphs.
-_HIGHER_ORDER = ("tag_activation_checkpoint", "autograd_function_apply")
+_HIGHER_ORDER = (*INLINED, "flex_attention")
 _NOTES = ("tensor_dict", "custom", "recompute")  # of a node, which AOTAutograd reads
 
 

@@ -11,14 +11,16 @@ import torch
 from torch._inductor import inductor_prims
 from torch.fx import Node
 
-from tilefuse.backend import indexing, narrow_functions, windows
+from tilefuse.backend import attention, indexing, narrow_functions, windows
 from tilefuse.fusion import ops
 from tilefuse.fusion.casts import integer_range
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.errors import DefinitionError, replayed_operator
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops.checks import device_assert
+from tilefuse.fusion.ops.normalization import safe_softmax, softmax_parts
 from tilefuse.fusion.ops.pointwise import promoted
+from tilefuse.fusion.ops.products import summed_matmul
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Lowering: TypeAlias = Callable[..., Any]
@@ -106,6 +108,18 @@ def _product(function: Lowering) -> Lowering:
 
 def _softmax(function: Lowering) -> Lowering:
     return lambda x, dim, half_to_float: function(x, dim, dtype=DataType.Float if half_to_float else None)
+
+
+def _softmax_backward(grad: TensorView, y: TensorView, dim: int, input_dtype: DataType) -> TensorView:
+    terms = ops.cast(grad, grad.dtype.compute) * y
+    return terms - y * ops.sum(terms, dim, keepdim=True)
+
+
+def _attention_product(
+    a: TensorView, b: TensorView, dtype: DataType, scale: float = 1.0, transposes_a: bool = False,
+    summed: Any = None, order: Any = None,
+) -> TensorView:  # fmt: skip
+    return summed_matmul(a, b, dtype, scale, transposes_a, summed or ())
 
 
 def _truth(function: Lowering) -> Lowering:
@@ -271,6 +285,10 @@ COMPUTATIONS: dict[Any, Lowering] = {
     aten.var.correction: _var,
     aten.var_mean.correction: _var_mean,
     aten._softmax: _softmax(ops.softmax),
+    aten._safe_softmax: lambda x, dim, dtype=None: safe_softmax(x, dim, dtype=dtype),
+    aten._softmax_backward_data: _softmax_backward,
+    attention.softmax: softmax_parts,
+    attention.product: _attention_product,
     aten.cat: _cat,
     aten.constant_pad_nd: lambda x, pad, value=0: ops.pad(x, pad, value=value),
     aten.repeat: indexing.repeat,

@@ -2,7 +2,8 @@
 
 Nodes are visited in program order. A region grows until a node that stays with PyTorch needs one of its
 values. Any other such node runs before the region, so PyTorch's nodes keep their order, and with it their
-random numbers. Views, sizes and constants belong to no side: each side that needs one makes it.
+random numbers. Views, sizes and constants belong to no side: each side that needs one makes it. So do
+attention's scores and masks, if only regions read them.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from tilefuse.backend.steps import Step
 from tilefuse.backend.values import (
     DTYPES,
     PADDED,
+    REMADE,
     hint,
     is_host_scalar,
     is_reshape_of_strided,
@@ -48,6 +50,7 @@ class _Partition:
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         # The last stage whose region a value depends on, through shared nodes.
         self._needs: dict[Node, int] = {}
+        self._remade = _remade(graph, device_type)
         for node in graph.nodes:
             if node.op == "call_function":
                 self._visit(node, device_type, report)
@@ -61,6 +64,10 @@ class _Partition:
         if reason is None and lowerings.find(node, lowerings.COMPUTATIONS) is None:
             self.shared.add(node)
             self._needs[node] = needs
+        elif node in self._remade:
+            self.shared.add(node)
+            self._needs[node] = needs
+            report.taken[op_name(node.target)] += 1
         elif reason is None:
             taken = self.stages[-1].taken
             if taken and _device(taken[0]) != _device(node):
@@ -108,7 +115,7 @@ class _Partition:
 
     def _is_in_memory(self, node: Node) -> bool:
         while node in self.shared:
-            if lowerings.find(node, lowerings.FACTORIES):
+            if node in self._remade or lowerings.find(node, lowerings.FACTORIES):
                 return False
             node = node.args[0]
         return True
@@ -121,6 +128,20 @@ class _Partition:
                 seen.add(node)
                 readers += node.all_input_nodes if node in self.shared else []
         return seen
+
+
+def _remade(graph: Graph, device_type: str) -> set[Node]:
+    """The marked nodes whose values PyTorch never needs."""
+
+    def is_read_outside(node: Node) -> bool:
+        return any(
+            user.op != "call_function"
+            or (user.target is not operator.getitem and support.obstacle(user, device_type) is not None)
+            or (lowerings.find(user, lowerings.COMPUTATIONS) is None and is_read_outside(user))
+            for user in node.users
+        )
+
+    return {node for node in graph.nodes if node.meta.get(REMADE) and not is_read_outside(node)}
 
 
 def _writes_in_place(node: Node) -> bool:

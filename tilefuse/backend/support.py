@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from tilefuse.backend import lowerings
+from tilefuse.backend.attention import LEFT_BECAUSE
 from tilefuse.backend.steps import Step
 from tilefuse.backend.values import (
     DTYPES,
@@ -38,7 +40,7 @@ def device_type(options: Options) -> str:
 
 def obstacle(node: Node, device_type: str) -> str | None:
     if lowerings.find(node) is None:
-        return without_lowering(node.target)
+        return node.meta.get("custom", {}).get(LEFT_BECAUSE) or without_lowering(node.target)
     operands = node.all_input_nodes
     if lowerings.find(node, lowerings.SIZES):
         is_size = all(isinstance(value_of(n), torch.SymInt | torch.Tensor) for n in (node, *operands))
@@ -46,12 +48,7 @@ def obstacle(node: Node, device_type: str) -> str | None:
     is_computed = lowerings.find(node, lowerings.COMPUTATIONS) is not None
     tensors = [tensor for n in (node, *operands) for tensor in tensors_of(n)]
     placed = [node, *(n for n in operands if not (is_computed and is_host_scalar(n, device_type)))]
-    devices = {tensor.device for n in placed for tensor in tensors_of(n)}
-    if elsewhere := sorted(str(device) for device in devices if device.type != device_type):
-        return f"a tensor is on the device {elsewhere[0]}"
-    if len(devices) > 1:
-        return "its tensors are on several devices"
-    if reason := next(filter(None, map(_tensor_obstacle, tensors)), None):
+    if reason := tensors_obstacle(tensors, [t for n in placed for t in tensors_of(n)], device_type):
         return reason
     if is_computed and any(t.is_floating_point() and t.itemsize == 1 for t in tensors_of(node)):
         return "it rounds to an 8-bit float, whose overflow differs between versions of PyTorch"
@@ -60,6 +57,18 @@ def obstacle(node: Node, device_type: str) -> str | None:
     if is_computed and _has_gaps(node) and _shows_storage(node):
         return "its result has gaps in memory"
     return _trial_obstacle(node)
+
+
+def tensors_obstacle(
+    tensors: Sequence[torch.Tensor], placed: Sequence[torch.Tensor], device_type: str
+) -> str | None:
+    """`placed` are those of the tensors that must lie on the device."""
+    devices = {tensor.device for tensor in placed}
+    if elsewhere := sorted(str(device) for device in devices if device.type != device_type):
+        return f"a tensor is on the device {elsewhere[0]}"
+    if len(devices) > 1:
+        return "its tensors are on several devices"
+    return next(filter(None, map(_tensor_obstacle, tensors)), None)
 
 
 def _has_gaps(node: Node) -> bool:
@@ -80,7 +89,7 @@ def without_lowering(target: object) -> str:
     if str(target).startswith("tilefuse."):
         return "it is a jitted function, which has kernels of its own"
     if "attention" in str(target):
-        return "attention is PyTorch's"
+        return "it is one of PyTorch's own kernels for attention"
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         return "it draws random numbers"
     return "tilefuse has no such op"

@@ -16,6 +16,7 @@ DTYPES = {
     if dtype.kind is not Kind.Complex and dtype.bits >= 8
 }
 PADDED = "tilefuse_padded"  # the key, in a node's notes, that allows gaps between its rows
+REMADE = "tilefuse_remade"  # the key that has each region compute the value for itself
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -46,7 +46,7 @@ print(f(torch.arange(3)).tolist(), "tilefuse.runtime.simulator" in sys.modules)
 
 def test_the_report_says_what_was_left_and_why(device, randn):
     def function(x):
-        y = F.scaled_dot_product_attention(x + 1, x, x).exp().cumsum(-1)
+        y = torch.lgamma(x + 1).exp().cumsum(-1)
         return y.index_put((torch.rand(1, device=x.device).long(),), x) + 1
 
     fast, report = compiled(function, device)
@@ -56,7 +56,7 @@ def test_the_report_says_what_was_left_and_why(device, randn):
     assert reasons.pop("cumsum") == "tilefuse has no such op"
     assert reasons.pop("rand") == "it draws random numbers"
     assert reasons.pop("index_put") == "it assigns through indices"
-    assert list(reasons.values()) == ["attention is PyTorch's"]
+    assert list(reasons) == ["lgamma"]
     assert "took 4 of 8 ops, in 4 region(s) and 4 kernel(s)\n  took 2 add, 1 exp, 1 _to_copy\n" in str(report)
 
 

@@ -15,7 +15,7 @@ with pytest.MonkeyPatch.context() as patch:
     require("transformers.modeling_utils")
 model_zoo = importlib.import_module("benchmarks.model_zoo")
 
-# Besides attention, all that these models may leave to PyTorch. No matmul, convolution or norm is among it.
+# All that these models may leave to PyTorch. No matmul, convolution, norm or attention is among it.
 MAY_BE_LEFT = {"cumsum"}
 
 
@@ -48,7 +48,7 @@ def check(model, inputs, device, dtype):
     for name, value in exact.items():
         allowed = 3 * (eager[name] - value).norm() + 4 * torch.finfo(dtype).eps * value.norm()
         assert (got[name] - value).norm() <= allowed + 1e-7, name
-    assert {name for name in left(report) if "attention" not in name} <= MAY_BE_LEFT, str(report)
+    assert left(report).keys() <= MAY_BE_LEFT, str(report)
     return report
 
 
