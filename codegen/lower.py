@@ -9,16 +9,18 @@ from functools import partial
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.kernel_ir import Body, Buffer, Kernel, Parameter, Temp
 from tilefuse.codegen.passes.assertions import defer_assertions
+from tilefuse.codegen.passes.asynchronous import await_mmas
 from tilefuse.codegen.passes.grid import may_wrap, wrap_grid
 from tilefuse.codegen.passes.hoist import hoist_divisions
 from tilefuse.codegen.passes.loops import build_loops
 from tilefuse.codegen.passes.pipelining import lower_pipelines, pipeline_loops, specialize_warps
 from tilefuse.codegen.passes.rings import make_rings
-from tilefuse.codegen.passes.synchronize import fence_wgmmas, place_pipeline_operations
-from tilefuse.codegen.passes.tidy import bound_variables, drop_unused, fold_control, name_subexpressions
+from tilefuse.codegen.passes.skew import skew_loops
+from tilefuse.codegen.passes.synchronize import place_pipeline_operations
+from tilefuse.codegen.passes.tidy import drop_unused, fold_control, name_subexpressions
 from tilefuse.codegen.printer.kernel_text import print_body
 from tilefuse.codegen.printer.names import identifier
-from tilefuse.codegen.rewrite import uses, walk
+from tilefuse.codegen.rewrite import bound_variables, uses, walk
 from tilefuse.codegen.select.selection import select_instructions
 from tilefuse.fusion import debug
 from tilefuse.fusion.errors import ScheduleError
@@ -28,9 +30,10 @@ from tilefuse.fusion.schedule.parallel import MemoryType
 
 PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     build_loops,  # loop domains and inlining positions -> one nest, with a placeholder for each tensor
-    fence_wgmmas,  # asynchronous MMAs get their fences and waits
     place_pipeline_operations,  # shared tensors get acquire, commit, wait and release
     select_instructions,  # placeholders -> indexed, predicated loads, stores and instructions
+    skew_loops,  # deferred MMAs move into the next iteration
+    await_mmas,  # asynchronous MMAs get their fences, and a wait where their registers are next used
     pipeline_loops,  # software pipelining: rings that their readers fill are filled some iterations early
     specialize_warps,  # warp specialization: the nest is cloned for producer and consumer warps
     lower_pipelines,  # ring operations -> mbarriers, cp.async groups and barriers

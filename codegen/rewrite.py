@@ -123,3 +123,26 @@ def predicated(condition: Expr, value: ir.Value, otherwise: ir.Value) -> ir.Valu
         if condition == FALSE
         else ir.Predicated(condition, value, otherwise)
     )
+
+
+def declared(stmt: ir.Stmt) -> object:
+    match stmt:
+        case ir.Let(target) | ir.For(target) | ir.Call(result=target) | ir.Allocate(target):
+            return target
+    return None
+
+
+def bound_variables(body: ir.Body) -> set[object]:
+    return set(map(declared, walk(body)))
+
+
+def with_new_variables(body: ir.Body) -> ir.Body:
+    """A copy that binds other index variables, so that it can stand in one scope with the original."""
+    targets = (stmt.target for stmt in walk(body) if isinstance(stmt, ir.Let) and not stmt.mutable)
+    new = {v: Var(v.name, v.limit, lo=v.lo, divisor=v.divisor) for v in targets if isinstance(v, Var)}
+
+    def renamed(stmt: ir.Stmt) -> list[ir.Stmt]:
+        is_renamed = isinstance(stmt, ir.Let) and stmt.target in new
+        return [dataclasses.replace(stmt, target=new[stmt.target]) if is_renamed else stmt]  # type: ignore[type-var, index, union-attr]
+
+    return substitute(expand(body, renamed), new) if new else body

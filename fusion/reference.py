@@ -31,6 +31,7 @@ from tilefuse.fusion.ir.nodes import (
     Reduction,
     View,
 )
+from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 
@@ -65,6 +66,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
             *("floor_divide", "remainder", "fmod", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
         )
     },
+    "exp2_term": np.exp2,
     "neg": np.negative,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -114,6 +116,15 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number], sizes: Mapping[Va
                 if not readers[operand]:
                     del values[operand]
         return [round_to(values[tv], tv.dtype).astype(tv.dtype.numpy, order="C") for tv in fusion.outputs]
+
+
+def fold_constants(function: str, numbers: Sequence[Number], dtype: DataType) -> Number:
+    """The value of a `Pointwise` of this type whose operands are numbers."""
+    with np.errstate(all="ignore"):
+        values = [np.asarray(number) for number in numbers]
+        result = values[0] if function in CONVERSIONS else np.asarray(_FUNCTIONS[function](*values))
+        number: Number = round_to(result, dtype if function == "cast" else dtype.compute).item()
+    return number
 
 
 def _convert(values: Array, dtype: DataType) -> Array:

@@ -50,6 +50,8 @@ _REASONS = {
     Reason.TooManyPositions: "{it} would evaluate it at too many positions",
     Reason.TooManyOperations: "{it} would make a kernel of more than {limit} operations",
     Reason.SiblingRefused: "{name} shares an operand with {other} but not its kernel, because {cause}",
+    Reason.FollowsChain: "{it} is not part of the chain of products that computes it",
+    Reason.EntersChain: "{it} is part of a chain of products, which reads it",
     Reason.ReadsManyTimes: "{it} is a matrix product, which reads each element many times",
     Reason.LoadsOperands: "{it} loads its operands from global memory",
     Reason.LoadsScales: "{it} loads its scales from global memory",
@@ -69,6 +71,8 @@ _REASONS = {
     Reason.OverwritesInput: "{name} overwrites an input whose old values are still needed",
     Reason.ParallelSplitK: "K is split in {limit} parallel parts, which the next kernel adds up",
     Reason.PartialResults: "each tile leaves partial results to be reduced",
+    Reason.SplitColumns: "too few tiles would fill the card, so blocks share the keys, and the next kernel merges them",
+    Reason.MaskTable: "the next kernel visits only the tiles that this table of its mask lists",
 }
 
 

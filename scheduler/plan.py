@@ -48,7 +48,7 @@ class KernelPlan:
     """All that decides one kernel: its mathematics, a function that schedules it, and that one's choice."""
 
     fusion: Fusion  # unscheduled
-    schedule: Callable[[Fusion, Any], None]
+    schedule: Callable[[Fusion, Any], object]  # by hand, it may run passes first and return their result
     choice: Hashable  # a frozen record, whose `repr` is the same in every process
     params: MatmulParams | None = None
 
@@ -66,8 +66,8 @@ class KernelPlan:
     def scheduled(self) -> Fusion:
         """A scheduled copy of the fusion. Its name is the kernel's."""
         fusion = copy_fusion(self.fusion)
-        self.schedule(fusion, self.choice)
-        return fusion
+        result = self.schedule(fusion, self.choice)
+        return result if isinstance(result, Fusion) else fusion
 
 
 @dataclass(frozen=True, eq=False)

@@ -239,22 +239,29 @@ class _Search:
         return self._plans[key]
 
     def _joined(self, segment: Fusion, stages: Stages, sizes: SizeClass) -> Plan:
-        """The first kernel, then those that finish its reductions."""
+        """The kernels that make the first one's tables, then that one, then those that finish its reductions."""
         first, second = stages.first, stages.second
-        if second is None:
-            return _alone(first)
-        work = second.work
-        rest = _alone(work) if isinstance(work, KernelPlan) else self.plan(work, sizes)
-        inputs = tuple(map(Input, range(len(segment.inputs))))
-        early = [Output(n) for n in range(len(segment.outputs)) if n not in second.outputs]
-        partials = first.fusion.outputs[len(early) :]
-        spare = tuple(map(Temporary, range(len(partials))))
-        (step,) = _alone(first).steps
-        step = replace(step, outputs=(*early, *spare), cuts=(second.reason,))
-        moved = (
-            _moved(each, (*inputs, *spare), [*map(Output, second.outputs)], len(spare)) for each in rest.steps
-        )
-        return Plan((step, *moved), (*map(allocated_bytes, partials), *rest.temporary_bytes))
+        inputs, late = tuple(map(Input, range(len(segment.inputs)))), second.outputs if second else ()
+        early = [Output(n) for n in range(len(segment.outputs)) if n not in late]
+        held = [*first.fusion.inputs[len(inputs) :], *first.fusion.outputs[len(early) :]]
+        spare, count = tuple(map(Temporary, range(len(held)))), len(first.fusion.inputs) - len(inputs)
+        tables, partials, temporary_bytes = spare[:count], spare[count:], list(map(allocated_bytes, held))
+
+        def beside(work: Fusion | KernelPlan, reads: Sequence[Slot], writes: Sequence[Slot]) -> list[Step]:
+            plan, start = (
+                _alone(work) if isinstance(work, KernelPlan) else self.plan(work, sizes),
+                len(temporary_bytes),
+            )
+            temporary_bytes.extend(plan.temporary_bytes)
+            return [_moved(step, reads, writes, start) for step in plan.steps]
+
+        steps = [] if stages.tables is None else beside(stages.tables, inputs, tables)
+        steps[-1:] = [replace(step, cuts=(*step.cuts, Rejection(Reason.MaskTable))) for step in steps[-1:]]
+        steps += beside(first, (*inputs, *tables), (*early, *partials))
+        if second is not None:
+            steps[-1] = replace(steps[-1], cuts=(second.reason,))
+            steps += beside(second.work, (*inputs, *partials), [*map(Output, late)])
+        return Plan(tuple(steps), tuple(temporary_bytes))
 
     def _placed(self, use: _Use, own: Plan, first_temporary: int) -> Iterator[Step]:
         """A shared segment's steps, with the slots, sizes, names and reasons of one use."""

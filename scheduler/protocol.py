@@ -11,6 +11,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.scheduler.analysis.access import evaluate, volume
+from tilefuse.scheduler.analysis.specialize import Specializer
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.plan import KernelPlan, Options
 from tilefuse.scheduler.rejections import Rejection
@@ -25,6 +26,7 @@ class SegmentKind(Enum):
     Pointwise = auto()
     Rows = auto()  # reductions
     Matmul = auto()  # matrix products
+    Chain = auto()  # a product, with the reductions and products that consume it tile by tile
     Whole = auto()  # a fusion that its user schedules
 
 
@@ -43,6 +45,7 @@ class Stages:
 
     first: KernelPlan
     second: SecondStage | None = None
+    tables: Fusion | None = None  # runs first, on the segment's inputs, and writes the kernel's last inputs
 
 
 class Scheduler(ABC, Generic[Choice]):
@@ -66,6 +69,12 @@ class Scheduler(ABC, Generic[Choice]):
     def held_row(cls, segment: Fusion) -> tuple[Expr, int] | None:
         """A size that the kernel wants as a constant, if it is at most the number beside it."""
         return None
+
+    @classmethod
+    def specializer(cls, segment: Fusion) -> Specializer:
+        """Finds what the kernel may assume of the sizes."""
+        may_use_tma = cls.kind is SegmentKind.Matmul and segment.gpu.can_use_tma
+        return Specializer(segment, cls.held_row(segment), may_use_tma)
 
     @abstractmethod
     def choose(self, sizes: SizeClass, params: MatmulParams | None) -> Choice:

@@ -52,6 +52,8 @@ class Reason(Enum):
     TooManyPositions = auto()
     TooManyOperations = auto()
     SiblingRefused = auto()
+    FollowsChain = auto()
+    EntersChain = auto()
 
     # Why a product's operand goes through memory.
     ReadsManyTimes = auto()
@@ -77,6 +79,8 @@ class Reason(Enum):
     OverwritesInput = auto()
     ParallelSplitK = auto()
     PartialResults = auto()
+    SplitColumns = auto()
+    MaskTable = auto()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.scheduler.analysis.specialize import Facts, Specializer
+from tilefuse.scheduler.analysis.specialize import Facts
+from tilefuse.scheduler.chain.scheduler import ChainScheduler
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.scheduler import MatmulScheduler
 from tilefuse.scheduler.memory_bound.packed_rows import PackedRowsScheduler
@@ -35,14 +36,15 @@ class ByHand(Scheduler[None]):
         return Stages(KernelPlan(self.segment, _call, self.options.schedule))
 
 
-def _call(fusion: Fusion, schedule: Callable[[Fusion], object]) -> None:
+def _call(fusion: Fusion, schedule: Callable[[Fusion], object]) -> object:
     fusion.name = re.sub(r"^(?=\d|$)|[^A-Za-z0-9_]", "_", fusion.name)
-    schedule(fusion)
+    return schedule(fusion)
 
 
 # A segment goes to the first of its kind that accepts it.
 SCHEDULERS: tuple[type[Scheduler[Any]], ...] = (
     MatmulScheduler,
+    ChainScheduler,
     PackedRowsScheduler,
     StencilScheduler,
     ReductionScheduler,
@@ -58,8 +60,7 @@ class Kernels:
     def __init__(self, segment: Fusion, kind: SegmentKind, options: Options) -> None:
         self._options = options
         self._schedulers = [scheduler for scheduler in SCHEDULERS if scheduler.kind is kind]
-        may_use_tma = kind is SegmentKind.Matmul and segment.gpu.can_use_tma
-        self._specializer = Specializer(segment, self._schedulers[0].held_row(segment), may_use_tma)
+        self._specializer = self._schedulers[0].specializer(segment)
         self._cached_scheduler = lru_cache(CACHE_ENTRIES)(self._scheduler)
         self._cached_stages = lru_cache(CACHE_ENTRIES)(lambda scheduler, choice: scheduler.stages(choice))
 

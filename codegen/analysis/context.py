@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tilefuse.codegen.analysis.geometry import Geometry
@@ -11,6 +12,7 @@ from tilefuse.codegen.kernel_ir import Body, Buffer, Scratch, Temp, TensorMap
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Number
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule import inlining
 from tilefuse.fusion.schedule.domain import IterDomain, Position
@@ -45,6 +47,7 @@ class Context:
         self.derived: dict[Var, Expr] = {}
         self.names: dict[Expr, str] = {}  # for the index expressions that deserve a variable
         self._positions: dict[TensorView, Position] = {}
+        self.settled: Mapping[TensorView, Number] = {}  # masks, while the code for whole steps is selected
         self.may_be_empty: set[TensorView] = set()  # reductions whose loops were shortened
         self.implied: dict[tuple[TensorView, IterDomain], Expr] = {}  # what a shortened loop makes true
 

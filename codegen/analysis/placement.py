@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, is_grouped, mma_of
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, is_grouped, mma_of, term_operands
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
@@ -49,7 +49,7 @@ def mma_instruction(tv: TensorView) -> MmaAtom | None:
     shape = [axis.extent for axis in mma_axes(tv)]
     if mma_of(tv).has_scales or mma_of(tv).has_groups:
         raise refuse(tv, "tensor cores cannot apply its scales. Call rfactor() on a step along K.")
-    a, b = (operand.dtype for operand in tv.operands)
+    a, b = (operand.dtype for operand in term_operands(tv))
     known = tv.fusion.gpu.mma_atoms(a, b)
     for instruction in known:
         if shape == [instruction.m, instruction.n, instruction.k]:
@@ -84,6 +84,15 @@ class Placement:
         for tv in self.tensors:
             for source in self.sources[tv]:
                 self.readers[source].append(tv)
+
+    def multipliers(self, tv: TensorView) -> list[TensorView]:
+        """The tensor-core products that read the tensor as a factor."""
+        products = (reader for reader in self.readers[tv] if mma_instruction(reader) is not None)
+        return [
+            mma
+            for mma in products
+            if any(x is tv or (x not in self.readers and tv in self.sources[x]) for x in term_operands(mma))
+        ]
 
 
 def _check(tv: TensorView, is_placed: bool) -> None:

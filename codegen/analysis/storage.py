@@ -162,6 +162,17 @@ class OnChip:
         slot = self.cursor.write if writing else self.cursor.read
         return slot * self.slot_size + copy * self.copy_size + inside
 
+    def position(self, register: Expr) -> Position:
+        """The position on the tensor's own loops that one of this thread's registers holds."""
+        strides = algebra.row_major_strides(axis.extent for axis in self.axes)
+        pairs = zip(self.axes, strides, strict=True)
+        at = {axis: register // self.per_position // stride % axis.extent for axis, stride in pairs}
+        if self.instruction is not None:
+            thread = self.geometry.warp_role(self.tv).thread
+            element = self.instruction.d_layout.element(thread, register % self.per_position)
+            at.update(zip(mma_axes(self.tv), element, strict=False))
+        return at
+
     def read_offset(self, at: Position, reader: TensorView) -> Expr:
         """The offset at which a reader finds an element.
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.kernel_ir import Allocate, Body, Buffer, For, FromIndex, Let, Load, Stmt, Store
-from tilefuse.codegen.passes.tidy import bound_variables, mutable_variables
-from tilefuse.codegen.rewrite import expand, map_indices
+from tilefuse.codegen.passes.tidy import mutable_variables
+from tilefuse.codegen.rewrite import bound_variables, expand, map_indices
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Const, Expr, FloorDiv, Mod, Var

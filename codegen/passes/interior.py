@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefuse.codegen.kernel_ir import Body, For, Let, Predicated, Stmt, Store
-from tilefuse.codegen.passes.tidy import bound_variables
-from tilefuse.codegen.rewrite import expand, map_indices, predicated, walk, when
+from tilefuse.codegen.rewrite import bound_variables, expand, map_indices, predicated, walk, when
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr, Less
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 
 import networkx as nx
 
@@ -10,15 +11,16 @@ from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.geometry import grid_axis
 from tilefuse.codegen.analysis.placement import copy_kind, mma_instruction, refuse, uses_wgmma
 from tilefuse.codegen.kernel_ir import Allocate, Body, For, Let, Pending, Stmt
-from tilefuse.codegen.rewrite import when
-from tilefuse.codegen.select.groups import check_rows, lookups
+from tilefuse.codegen.rewrite import expand, when
+from tilefuse.codegen.select.lookups import bind, check_rows, lookups, taken_steps
+from tilefuse.codegen.select.online import check_online, online_step
 from tilefuse.codegen.select.values import source
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Less, Var
-from tilefuse.fusion.ir.nodes import CopyOp, broadcast_index
+from tilefuse.fusion.ir.nodes import CopyOp, Number, SoFar, broadcast_index, term_operands
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath
-from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split
+from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split, Zigzag
 from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Tile, Turns
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
 
@@ -28,6 +30,22 @@ class Compute(Pending):
     """One element of a tensor, or one instruction's tile of it."""
 
     tv: TensorView
+    settled: Mapping[TensorView, Number] = field(default_factory=dict)  # masks whose value is known here
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(Pending):
+    """Multiplies an online sum's registers by its decay."""
+
+    tv: TensorView
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred(Pending):
+    """One step's MMAs of a tensor, which are to be issued in the next step."""
+
+    tv: TensorView
+    body: Body
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +97,7 @@ def build_loops(_: Body, context: Context) -> Body:
     geometry = context.geometry
     for tv in context.placement.tensors:
         _check_loops(tv, context)
+        check_online(tv, context)
         check_rows(tv, context)
         _suggest_names(tv, context)
     nests: list[Stmt] = []
@@ -124,7 +143,8 @@ def _check_loops(tv: TensorView, context: Context) -> None:
                 f"it reads {tv.name} from outside the loops {list(tv.window.outer)} that hold it. "
                 "Inline it in those loops too, or give it a cache_after() of its own.",
             )
-        needs_whole_box = tv.reduction_axes or tv.memory_type is MemoryType.Shared
+        is_final = bool(tv.reduction_axes) and not isinstance(reader.definition, SoFar)
+        needs_whole_box = is_final or tv.memory_type is MemoryType.Shared
         if needs_whole_box and _loop_id(reader, level) == _loop_id(tv, level):
             raise refuse(
                 reader,
@@ -139,6 +159,8 @@ def _suggest_names(tv: TensorView, context: Context) -> None:
         if isinstance(step, Merge) and algebra.constant(step.whole.extent) is None:
             for axis in (step.whole, *step.inputs):
                 context.names.setdefault(at[axis], axis.name)
+        elif isinstance(step, Zigzag):
+            context.names[at[step.whole]] = step.whole.name
         elif isinstance(step, Split):
             context.names.setdefault(step.outer.extent, f"{step.outer.name}_count")
 
@@ -156,17 +178,25 @@ def _groups(tensors: list[TensorView], level: int, context: Context) -> list[lis
     order.add_nodes_from(range(len(groups)))
     for tv in tensors:
         sources = (number[read] for read in context.placement.sources[tv] if read in number)
-        order.add_edges_from((n, number[tv]) for n in sources if n != number[tv])
+        edges = ((n, number[tv]) for n in sources if n != number[tv])
+        reads_old_value = isinstance(tv.definition, SoFar) and not tv.definition.includes_step
+        order.add_edges_from(edge[::-1] if reads_old_value else edge for edge in edges)
     if not nx.is_directed_acyclic_graph(order):
         stuck = groups[nx.find_cycle(order)[0][0]][-1]
         raise refuse(
             stuck, "it shares loops with a tensor that must be finished first. Inline it further out."
         )
 
-    def urgency(n: int) -> tuple[bool, bool, int]:
-        """Ranks loads first, those from global memory above all, so that other work hides their latency."""
-        is_load = all(tv.window is not None and copy_kind(tv) for tv in groups[n])
-        return not is_load, is_load and any(context.placement.sources[tv] for tv in groups[n]), n
+    def urgency(n: int) -> tuple[bool, bool, bool, bool, int]:
+        """Ranks loads first, those from global memory above all, and then asynchronous MMAs.
+
+        Other work then hides their latency. What waits for a deferred MMA to free its registers comes last.
+        """
+        placement, group = context.placement, groups[n]
+        is_load = all(tv.window is not None and copy_kind(tv) for tv in group)
+        is_late = any(mma.deferred_at for tv in group if not is_load for mma in placement.multipliers(tv))
+        is_copied_on = is_load and any(placement.sources[tv] for tv in group)
+        return not is_load, is_copied_on, not any(map(uses_wgmma, group)), is_late, n
 
     return [groups[n] for n in nx.lexicographical_topological_sort(order, key=urgency)]
 
@@ -186,6 +216,8 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
     """One group's loop, with what must stand before and after it for the tensors that are stored here."""
     tv, axis = group[0], _loop_id(group[0], level)[1]
     body = (Compute(tv),) if axis is None else _loop(tv.owner(axis), axis, group, context)
+    if level:
+        body = _in_step(group, tv.loop[level - 1], body)
     if shared := tuple(stored for stored in _starting_at(group, level) if stored.sharing):
         rest = (Exchange(shared, rest),)
     for stored in _starting_at(group, level):
@@ -201,6 +233,25 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
     return body + rest
 
 
+def _in_step(group: list[TensorView], outer: IterDomain, nest: Body) -> Body:
+    """A group's loops, with what the loop just outside them asks for."""
+    steps = taken_steps(group[0].owner(outer), outer)
+    if steps is not None and any(_reads_any(tv, steps.settled) for tv in group):
+        whole = expand(nest, lambda s: [Compute(s.tv, steps.settled) if isinstance(s, Compute) else s])
+        nest = when(algebra.less(0, steps.is_whole), whole, nest)
+    for tv in (tv for tv in group if tv.deferred_at is outer):
+        if len(group) > 1:
+            raise refuse(tv, f"it is deferred, so nothing can be inlined in its loops inside {outer}.")
+        nest = (Deferred(tv, nest),)
+    return *(Rescale(tv) for tv in group if online_step(tv) is outer), *nest
+
+
+def _reads_any(tv: TensorView, tensors: Container[TensorView]) -> bool:
+    """Whether the tensor's own statements evaluate one of these."""
+    evaluated = backward_slice(tv.operands, lambda operand: operand.window is not None)
+    return any(operand in tensors for operand in evaluated)
+
+
 def _folds_a_tile(tv: TensorView) -> bool:
     is_unrolled = all(tv.parallel_type(axis) is not Loop.Serial for axis in tv.reduced_loops)
     sources = backward_slice(tv.operands) if is_unrolled and tv.reduction_axes else ()
@@ -209,17 +260,19 @@ def _folds_a_tile(tv: TensorView) -> bool:
 
 def _is_prologue(tv: TensorView, context: Context) -> bool:
     is_computed = tv.memory_type is MemoryType.Local and copy_kind(tv) is None
-    return is_computed and any(map(uses_wgmma, context.placement.readers[tv]))
+    return is_computed and any(map(uses_wgmma, context.placement.multipliers(tv)))
 
 
 def _loop(owner: TensorView, axis: IterDomain, group: list[TensorView], context: Context) -> Body:
     kind, geometry = owner.parallel_type(axis), context.geometry
-    stop = _trip_count(owner, axis, context) if isinstance(kind, Loop | Turns) else axis.extent
+    stop = _trip_count(owner, axis, group, context) if isinstance(kind, Loop | Turns) else axis.extent
     body = _nest(group, owner.loop.index(axis) + 1, context)
     found = lookups(owner, axis, context)
     match kind:
         case Loop():
-            return (For(axis.var, stop, found + body, unroll=kind is Loop.Unroll),)
+            steps = taken_steps(owner, axis)
+            counted = bind(steps.before_loop, owner, context) if steps else ()
+            return *counted, For(axis.var, stop, found + body, unroll=kind is Loop.Unroll)
         case Turns(teams):
             return (For(axis.var, stop, (*found, Turn(axis.index % teams, body))),)
         case Grid():
@@ -228,7 +281,7 @@ def _loop(owner: TensorView, axis: IterDomain, group: list[TensorView], context:
     return body
 
 
-def _trip_count(owner: TensorView, axis: IterDomain, context: Context) -> Expr:
+def _trip_count(owner: TensorView, axis: IterDomain, group: list[TensorView], context: Context) -> Expr:
     """The axis's extent, less any last iterations that are overhang for the whole cluster."""
     at = context.position(owner)
     stop = algebra.substitute(axis.extent, {other.var: value for other, value in at.items()})
@@ -250,7 +303,8 @@ def _trip_count(owner: TensorView, axis: IterDomain, context: Context) -> Expr:
             stop = needed if is_outermost else algebra.minimum(stop, needed)
             implied.append(valid)
     context.implied[owner, axis] = algebra.all_of(implied)
-    if mma_instruction(owner) is not None and axis in owner.reducing:
+    sums = (tv for tv in group if axis in tv.reducing)
+    if axis in owner.reducing and all(map(mma_instruction, sums)):
         stop = _without_zero_steps(owner, axis, stop, varying, context)
     if implied and axis in owner.reducing:
         context.may_be_empty.add(owner)
@@ -264,7 +318,7 @@ def _without_zero_steps(
     reducing = mma.reducing
     inner: dict[IterDomain, Expr] = {a: ZERO for a in mma.loop[mma.loop.index(axis) + 1 :] if a in reducing}
     first, anywhere = context.position(mma, inner), context.position(mma)
-    for operand in mma.operands:
+    for operand in term_operands(mma):
         operand = beneath(operand, lambda tv: isinstance(tv.definition, CopyOp))
         found = source(operand, broadcast_index(operand, [anywhere[a] for a in mma.logical]))
         for valid in algebra.conjuncts(found.valid) if found else ():

@@ -17,13 +17,12 @@ from tilefuse.codegen.rewrite import (
     bodies,
     expand,
     map_bodies,
-    substitute,
     unrolled,
     uses,
     walk,
     when,
 )
-from tilefuse.codegen.select.groups import Lookup
+from tilefuse.codegen.select.lookups import Lookup, in_iteration
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
@@ -55,7 +54,7 @@ def pipeline_loops(body: Body, context: Context) -> Body:
 
 
 def _fill(produce: Produce, loop: For, iteration: Expr) -> Body:
-    shifted = Produce(produce.ring, substitute(produce.body, {loop.var: iteration}))
+    shifted = Produce(produce.ring, in_iteration(produce.body, loop, iteration))
     return _produce(shifted, algebra.less(iteration, loop.stop))
 
 

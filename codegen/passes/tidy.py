@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tilefuse.codegen.analysis.context import Context
-from tilefuse.codegen.kernel_ir import Allocate, Assign, Body, Call, For, If, Let, Stmt
-from tilefuse.codegen.rewrite import bodies, map_bodies, map_indices, substitute, uses, walk, when
+from tilefuse.codegen.kernel_ir import Allocate, Assign, Body, For, If, Let, Stmt
+from tilefuse.codegen.rewrite import bodies, declared, map_bodies, map_indices, substitute, uses, walk, when
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Const, Expr, FloorDiv, Max, Min, Mod, Select, Sum, Var
 
@@ -16,17 +16,6 @@ _KIND_NAMES: dict[type, str] = {FloorDiv: "quotient", Mod: "rest", Select: "choi
 
 def mutable_variables(body: Body) -> set[object]:
     return {stmt.target for stmt in walk(body) if isinstance(stmt, Let) and stmt.mutable}
-
-
-def _declared(stmt: Stmt) -> object:
-    match stmt:
-        case Let(target) | For(target) | Call(result=target) | Allocate(target):
-            return target
-    return None
-
-
-def bound_variables(body: Body) -> set[object]:
-    return set(map(_declared, walk(body)))
 
 
 def fold_control(body: Body, _: Context) -> Body:
@@ -99,7 +88,7 @@ class _Namer:
                 stmt = replace(stmt, body=self.body(stmt.body, stmt.var))
             else:
                 stmt = map_bodies(stmt, self.body)
-            if isinstance(target := _declared(stmt), Var) and not isinstance(stmt, For):
+            if isinstance(target := declared(stmt), Var) and not isinstance(stmt, For):
                 self.level[target] = len(self.scopes) - 1
             scope.statements.append(stmt)
         return tuple(self.scopes.pop().statements)
@@ -167,7 +156,7 @@ def drop_unused(body: Body, _: Context) -> Body:
         kept: list[Stmt] = []
         used: set[object] = set()
         for stmt in reversed(body):
-            if isinstance(stmt, Let | Allocate) and _declared(stmt) not in used:
+            if isinstance(stmt, Let | Allocate) and declared(stmt) not in used:
                 continue
             inner = {id(part): visit(part) for part in bodies(stmt).values()}
             kept.append(map_bodies(stmt, lambda part, inner=inner: inner[id(part)][0]))  # type: ignore[misc]

@@ -175,8 +175,8 @@ DEFINITIONS: dict[str, str] = {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x + 1.0f));
   return x;
 }}""",
-    "exp_term_f32": f"""{FUNCTION} f32 exp_term_f32(f32 x) {{
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+    "exp2_term_f32": f"""{FUNCTION} f32 exp2_term_f32(f32 x) {{
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }}""",
     # `byte << lift >> 4`. The bits go into a float whose last place is theirs, since conversions are slow.

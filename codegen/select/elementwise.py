@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from tilefuse.codegen import ptx
 from tilefuse.codegen.analysis.context import Context
-from tilefuse.codegen.analysis.placement import copy_kind, mma_instruction, refuse, tile_axes
+from tilefuse.codegen.analysis.placement import copy_kind, refuse, tile_axes
 from tilefuse.codegen.kernel_ir import Allocate, Apply, Body, Buffer, Call, Literal, Load, Ref, Store, Value
 from tilefuse.codegen.rewrite import predicated, substitute, unrolled, when
 from tilefuse.codegen.select.values import ValueWriter, converted, locate, source
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Less, Var
-from tilefuse.fusion.ir.nodes import Copy, MmaOp, Pointwise, Reduction
+from tilefuse.fusion.ir.nodes import Copy, MmaOp, Pivot, Pointwise, Reduction, term_operands
 from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import beneath
@@ -61,10 +63,9 @@ def destination(tv: TensorView, at: Position, context: Context) -> tuple[Buffer,
 
 
 def _feeds_tensor_cores(tv: TensorView, context: Context) -> bool:
-    return any(
-        mma_instruction(reader) is not None
-        or (copy_kind(reader) is not None and _feeds_tensor_cores(reader, context))
-        for reader in context.placement.readers[tv]
+    copies = filter(copy_kind, context.placement.readers[tv])
+    return bool(context.placement.multipliers(tv)) or any(
+        _feeds_tensor_cores(copy, context) for copy in copies
     )
 
 
@@ -106,20 +107,26 @@ def accumulate(tv: TensorView, at: Position, context: Context) -> Body:
     """One step of a reduction. An MmaOp with no tensor-core tile is a multiply and a sum."""
     buffer, offset, _ = destination(tv, at, context)
     writer, function, dtype = ValueWriter(tv, at, context), reduction_function(tv), buffer.dtype
-    values = [writer.operand(operand, context.is_valid(tv, at)) for operand in tv.operands]
+    values = [writer.operand(operand, context.is_valid(tv, at)) for operand in term_operands(tv)]
     if isinstance(tv.definition, MmaOp) and tv.definition.is_packed:
         raise refuse(tv, "only tensor cores multiply packed 4-bit integers. Cast the operands to Int8.")
     total, counts = Load(buffer, offset), context.is_valid(tv, at, tv.reducing)
     if isinstance(tv.definition, MmaOp):
         factors = tuple(
             converted(writer.scaled_nibble(value, operand.dtype) or converted(value, operand.dtype), dtype)
-            for value, operand in zip(values, tv.operands, strict=True)
+            for value, operand in zip(values, term_operands(tv), strict=True)
         )
         step = Apply(function, (total, reduce(lambda a, b: Apply("mul", (a, b), dtype), factors)), dtype)
         if dtype.kind is Kind.Complex:  # four operations, which the compiler would leave at six
             step = Apply("multiply_add", (*factors, total), dtype)
-        if all(_is_zero_past_k(tv, operand) for operand in tv.operands):
+        if all(_is_zero_past_k(tv, operand) for operand in term_operands(tv)):
             counts = context.is_valid(tv, at, set(tv.reducing) - _whole_axes(tv))
+    elif isinstance(tv.definition, Pivot):
+        term = Apply("minimum", (converted(values[0], dtype), Literal(_largest(dtype), dtype)), dtype)
+        is_far = Apply(
+            "gt", (Apply("sub", (term, total), dtype), Literal(tv.definition.slack, dtype)), DataType.Bool
+        )
+        step = Apply("where", (is_far, term, total), dtype)
     else:
         step = Apply(function, (total, converted(values[0], dtype)), dtype)
     return (*writer.statements, Store(buffer, offset, predicated(counts, step, total)))
@@ -149,10 +156,15 @@ def _is_zero_past_k(mma: TensorView, operand: TensorView) -> bool:
     return found is not None and found.tv.memory is not None
 
 
+def _largest(dtype: DataType) -> float:
+    return float(np.finfo(dtype.numpy).max)
+
+
 def initialize(tv: TensorView, context: Context) -> Body:
     buffer = context.on_chip[tv].buffer
-    start = Literal(identity(reduction_function(tv), buffer.dtype), buffer.dtype)
-    return unrolled("i", buffer.size, lambda i: [Store(buffer, i, start)])
+    is_pivot = isinstance(tv.definition, Pivot)
+    start = -_largest(buffer.dtype) if is_pivot else identity(reduction_function(tv), buffer.dtype)
+    return unrolled("i", buffer.size, lambda i: [Store(buffer, i, Literal(start, buffer.dtype))])
 
 
 def gather_tile(tv: TensorView, dtype: DataType, context: Context, known: Expr = TRUE) -> tuple[Body, Buffer]:
@@ -247,7 +259,9 @@ def _copy_vector(
     """A vector that goes from memory to its destination unchanged, if this is one."""
     how, width = copy_kind(tv), lane.hi + 1
     size = width * to.buffer.dtype.bytes
-    found = source(tv.operands[0], [at[axis] for axis in tv.axes]) if how else None
+    writer = ValueWriter(tv, at, context)
+    look_through = writer.held if how is Copy.Async else source
+    found = look_through(tv.operands[0], [at[axis] for axis in tv.axes]) if how else None
     if how is Copy.Async and (
         not found or not found.tv.memory or tv.memory_type is not MemoryType.Shared or size < 4
     ):
@@ -273,10 +287,11 @@ def _copy_vector(
         if how is Copy.Async
         else Call(ptx.CopyVector(size), (to, start))
     )
+    rows = substitute(tuple(writer.statements), {lane: ZERO})
     if lane in both.vars:
-        return when(_for_all(both, lane, width), [move], each_lane(compute_element(tv, at, context)))
+        return rows + when(_for_all(both, lane, width), [move], each_lane(compute_element(tv, at, context)))
     if how is Copy.Async:
-        return when(stores, [Call(move.instruction, (to, start, reads))])
+        return rows + when(stores, [Call(move.instruction, (to, start, reads))])
     is_padded = found.valid != TRUE and buffer.memory is MemoryType.Global
     if is_padded and tv.memory_type is MemoryType.Local and size >= 4:
         return when(stores, [Call(ptx.LoadOrZero(size), (to, start, reads))])

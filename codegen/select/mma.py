@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tilefuse.codegen import ptx
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import mma_axes, mma_instruction, refuse
 from tilefuse.codegen.analysis.storage import SWIZZLE_ROWS, box_position
-from tilefuse.codegen.kernel_ir import Body, Call, Descriptor, Ref
+from tilefuse.codegen.kernel_ir import Body, Buffer, Call, Descriptor, Ref
+from tilefuse.codegen.select import elementwise
 from tilefuse.codegen.select.values import HeldElement, locate, source
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
-from tilefuse.fusion.ir.nodes import NIBBLES, broadcast_index, mma_of
+from tilefuse.fusion.ir.nodes import NIBBLES, broadcast_index, decay_of, mma_of, term_operands
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain, Position, Split
 from tilefuse.fusion.schedule.parallel import Loop, MemoryType
@@ -20,13 +22,14 @@ from tilefuse.fusion.target.atoms import WGMMA, MmaAtom
 from tilefuse.fusion.target.layouts import Layout
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+ROOMY_ACCUMULATOR = 64  # registers, of which a thread can spare as many again. Zeroing costs up to 3%
 
 
 def overwrites_first(tv: TensorView, context: Context) -> bool:
     """Whether the first wgmma can ignore the old registers, so that they need no zeros: it is sure to run."""
     instruction = mma_instruction(tv)
     never_empty = tv not in context.may_be_empty and all(axis.extent.lo > 0 for axis in tv.reduced_loops)
-    return instruction is not None and instruction.kind == WGMMA and never_empty
+    return instruction is not None and instruction.kind == WGMMA and never_empty and decay_of(tv) is None
 
 
 def _operand(tv: TensorView, operand: TensorView, at: Position) -> HeldElement:
@@ -62,7 +65,7 @@ def multiply(tv: TensorView, context: Context) -> Body:
     def spans(operand: TensorView, axis: IterDomain) -> bool:
         return any(axis.var in i.vars for i in broadcast_index(operand, [at[a] for a in tv.logical]))
 
-    a, b = tv.operands if spans(tv.operands[0], m) else reversed(tv.operands)
+    a, b = term_operands(tv) if spans(tv.operands[0], m) else reversed(term_operands(tv))
     if spans(a, n) or spans(b, m):
         raise refuse(tv, f"{m} and {n} must each belong to one operand alone.")
     instruction = replace(instruction, a=a.dtype, b=b.dtype)
@@ -149,3 +152,21 @@ def _descriptor(
     unrolled = {axis.var: ZERO for axis in tv.loop if tv.parallel_type(axis) is Loop.Unroll}
     start = algebra.substitute(base, unrolled)
     return Descriptor(Ref(storage.buffer, start), fields, (base - start) * size), transposed
+
+
+def pins(buffers: Iterable[Buffer]) -> Body:
+    """Keeps the compiler from moving accesses to these registers across a wgmma's fence or wait."""
+    return tuple(Call(ptx.Pin(b.dtype, b.size * b.dtype.bytes // 4), (Ref(b),)) for b in buffers)
+
+
+def initialize(tv: TensorView, context: Context) -> Body:
+    """Zeroes a wgmma's accumulator, unless the first wgmma overwrites it.
+
+    ptxas cannot tell that it does, and so keeps the last tile's accumulator alive through the epilogue. So a
+    large one is zeroed all the same if tensors that are held there need its registers.
+    """
+    buffer, readers = context.on_chip[tv].buffer, context.placement.readers[tv]
+    is_held = any(r.memory_type is MemoryType.Local and not r.reduction_axes for r in readers)
+    if overwrites_first(tv, context) and not (is_held and buffer.size > ROOMY_ACCUMULATOR):
+        return ()
+    return elementwise.initialize(tv, context) + pins([buffer])

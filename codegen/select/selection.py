@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilefuse.codegen.analysis.context import Context
-from tilefuse.codegen.analysis.placement import copy_kind, refuse, tile_kind
+from tilefuse.codegen.analysis.placement import copy_kind, refuse, tile_kind, uses_wgmma
 from tilefuse.codegen.kernel_ir import Body, Stmt
 from tilefuse.codegen.passes.interior import with_interior
-from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize, PredicatedTile
+from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize, PredicatedTile, Rescale
 from tilefuse.codegen.passes.rings import BarrierRing
 from tilefuse.codegen.rewrite import attributed, expand
 from tilefuse.codegen.select import elementwise, mma, tma
 from tilefuse.codegen.select.combine import across_visits, combine
 from tilefuse.codegen.select.matrix import move_matrices
+from tilefuse.codegen.select.online import rescale
 from tilefuse.fusion.ir.nodes import Copy
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Tile
@@ -22,8 +23,14 @@ from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Tile
 def select_instructions(body: Body, context: Context) -> Body:
     def select(stmt: Stmt) -> Iterable[Stmt]:
         match stmt:
-            case Compute(tv):
-                return attributed(_compute(tv, context), tv)
+            case Compute(tv, settled):
+                context.settled = settled
+                computed, context.settled = _compute(tv, context), {}
+                return attributed(computed, tv)
+            case Rescale(tv):
+                return attributed(rescale(tv, context), tv)
+            case Initialize(tv) if uses_wgmma(tv):
+                return attributed(mma.initialize(tv, context), tv)
             case Initialize(tv):
                 return attributed(elementwise.initialize(tv, context), tv)
             case PredicatedTile(nest):

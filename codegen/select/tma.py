@@ -12,12 +12,13 @@ from tilefuse.codegen.analysis.storage import TMA_SMEM_ALIGNMENT_BYTES, box_posi
 from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, TensorMap
 from tilefuse.codegen.rewrite import when
 from tilefuse.codegen.select import im2col
-from tilefuse.codegen.select.values import is_held_or_filled, source
+from tilefuse.codegen.select.values import ValueWriter, is_held_or_filled, source
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.memory import GlobalView, global_view
-from tilefuse.fusion.ir.nodes import Unfold, View
+from tilefuse.fusion.ir.nodes import Gather, Unfold, View, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import resolve
 from tilefuse.fusion.schedule.domain import IterDomain, Merge, Position, Split
@@ -121,14 +122,25 @@ def _box(
 
 
 def _views(
-    tv: TensorView, index: tuple[Expr, ...], valid: Expr
+    tv: TensorView, index: tuple[Expr, ...], valid: Expr, writer: ValueWriter
 ) -> Iterator[tuple[TensorView, tuple[Expr, ...], Expr]]:
-    """The tensor and, in turn, each one that it is a view of, with the element and whether it is read."""
+    """The tensor and, in turn, each one that it is a view of, with the element and whether it is read.
+
+    A gather counts as a view if it takes the whole box from one row, which `writer` then looks up.
+    """
     found = resolve(tv, index, lambda x: is_held_or_filled(x) or isinstance(x.definition, Unfold))
     for each, element in (*found.path, (found.base, found.index)):
         yield each, element, valid
         if isinstance(each.definition, View):
             valid = algebra.all_of([valid, each.definition.valid_at(element)])
+    if isinstance(op := found.base.definition, Gather):
+        table, indices = op.operands
+        bulk, row = [axis.var for axis in tile_axes(writer.target)], broadcast_index(indices, found.index)
+        if all(i.vars.isdisjoint(bulk) for i in resolve(indices, row).index):
+            corner = tuple(_corner(writer.target, i) for i in found.index)
+            picked, exists = writer.gathered(found.base, corner, _corner(writer.target, valid))
+            element = broadcast_index(table, replaced(found.index, op.dim, picked[op.dim]))
+            yield from _views(table, element, algebra.all_of([valid, exists]), writer)
 
 
 def _tiled_map(box: _Box, swizzle: int, context: Context) -> TensorMap:
@@ -199,12 +211,10 @@ def multicast_mask(tv: TensorView, at: Position, context: Context) -> Expr | Non
 
 
 def _request(
-    tv: TensorView, at: Position, in_smem: Expr, context: Context
+    tv: TensorView, at: Position, in_smem: Expr, writer: ValueWriter, context: Context
 ) -> tuple[ptx.TmaLoad, TensorMap, list[Expr]]:
-    reasons = []
-    for origin, index, valid in _views(
-        tv.operands[0], tuple(at[axis] for axis in tv.axes), context.is_valid(tv, at)
-    ):
+    reasons, element = [], tuple(at[axis] for axis in tv.axes)
+    for origin, index, valid in _views(tv.operands[0], element, context.is_valid(tv, at), writer):
         if isinstance(origin.definition, Unfold):
             return im2col.request(tv, origin, index, valid, in_smem, context)
         if (view := global_view(origin)) is not None:
@@ -252,7 +262,8 @@ def _check_sharers(tv: TensorView, context: Context) -> None:
 def load(tv: TensorView, barrier: Ref, context: Context) -> Body:
     at, storage = context.position(tv), context.on_chip[tv]
     in_smem = storage.offset(at, writing=True, swizzle=False)
-    instruction, wanted, coordinates = _request(tv, at, in_smem, context)
+    writer = ValueWriter(tv, at, context)
+    instruction, wanted, coordinates = _request(tv, at, in_smem, writer, context)
     _check_overhang(tv)
     _check_sharers(tv, context)
     start, mask = Ref(storage.buffer, _corner(tv, in_smem)), multicast_mask(tv, at, context)
@@ -265,7 +276,7 @@ def load(tv: TensorView, barrier: Ref, context: Context) -> Body:
     call = (
         Call(instruction, args) if mask is None else Call(replace(instruction, multicast=True), (*args, mask))
     )
-    return when(context.geometry.is_writer(tv), [call])
+    return when(context.geometry.is_writer(tv), [*writer.statements, call])
 
 
 def _merged_view(tv: TensorView, view: GlobalView, at: Position) -> tuple[GlobalView, list[Expr]]:

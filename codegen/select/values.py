@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilefuse.codegen import ptx
@@ -35,8 +35,10 @@ from tilefuse.fusion.ir.nodes import (
     Iota,
     Number,
     Pointwise,
+    SoFar,
     View,
     broadcast_index,
+    operand_index,
 )
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, is_view, resolve
@@ -131,6 +133,23 @@ class ValueWriter:
     def element(self, tv: TensorView, index: Element, predicate: Expr) -> Value:
         return self._run(self._read(tv, index, predicate))
 
+    def held(self, tv: TensorView, index: Sequence[Expr]) -> HeldElement | None:
+        """Like `source`, but it also follows gathers, and adds the statements that look their rows up."""
+        found = resolve(tv, index, is_held_or_filled)
+        op = found.base.definition
+        if not isinstance(op, Gather) or found.base.window is not None:
+            return source(tv, index)
+        element, exists = self.gathered(found.base, found.index, found.valid)
+        inner = self.held(op.operands[0], element)
+        return inner and replace(inner, valid=algebra.all_of([found.valid, exists, inner.valid]))
+
+    def gathered(self, tv: TensorView, index: Element, predicate: Expr) -> tuple[Element, Expr]:
+        """The element of its source that a gather reads, and whether there is one."""
+        op = tv.definition
+        assert isinstance(op, Gather)
+        wanted = self.element(op.operands[1], broadcast_index(op.operands[1], index), predicate)
+        return self._row(tv, op, index, wanted)
+
     def scaled_nibble(self, value: Value, dtype: DataType, valid: Expr = TRUE) -> Value | None:
         """The value rounded to a 16-bit float, if it is a 4-bit integer times such a float.
 
@@ -175,6 +194,8 @@ class ValueWriter:
     def _read(self, tv: TensorView, index: Element, predicate: Expr) -> Recipe:
         if tv in self.context.scalars:
             return self.context.scalars[tv]
+        if tv in self.context.settled:
+            return Literal(self.context.settled[tv], tv.dtype.compute)
         if predicate == FALSE:
             return Literal(0, tv.dtype.compute)
         if tv.window is None and tv.memory is None:
@@ -193,6 +214,11 @@ class ValueWriter:
                 return FromIndex(position(index)[0], compute)
             case CopyOp(_, (operand,)):
                 return (yield operand, index, predicate)
+            case SoFar((total,)) as op:
+                return (yield total, operand_index(op, 0, index) or (), predicate)
+            case Pointwise("where", (mask, *choices)) if mask in self.context.settled:
+                chosen = choices[not self.context.settled[mask]]
+                return (yield chosen, broadcast_index(chosen, index), predicate)
             case View((operand,)) as view:
                 valid = view.valid_at(index)
                 inner = yield operand, view.index(index), algebra.all_of([predicate, valid])
@@ -227,19 +253,21 @@ class ValueWriter:
 
     def _gather(self, tv: TensorView, op: Gather, index: Element, predicate: Expr) -> Recipe:
         table, indices = op.operands
-        size = table.extents[op.dim]
-        assert indices.dtype.kind is Kind.Integer
-        wanted = converted((yield indices, broadcast_index(indices, index), predicate), DataType.Int)
+        where, valid = self._row(tv, op, index, (yield indices, broadcast_index(indices, index), predicate))
+        inner = yield table, where, algebra.all_of([predicate, valid])
+        return inner if _is_load(table) else self._bind(tv, predicated(valid, inner, Literal(0, inner.dtype)))
+
+    def _row(self, tv: TensorView, op: Gather, index: Element, wanted: Value) -> tuple[Element, Expr]:
+        table, size = op.operands[0], op.operands[0].extents[op.dim]
+        assert wanted.dtype.kind is Kind.Integer
+        wanted = converted(wanted, DataType.Int)
         # The range is tested in 64 bits, before the index is narrowed to the kernel's width.
         fits = Apply("lt", (wanted, FromIndex(size, DataType.Int)), DataType.Bool)
         lowest = Literal(-1, DataType.Int)
         row = Var(f"{tv.name}_index", size, lo=-1)
         safe = Apply("where", (fits, Apply("maximum", (wanted, lowest), DataType.Int), lowest), DataType.Int)
         self.statements.append(Let(row, safe))
-        valid = algebra.at_most(0, row)
-        where = broadcast_index(table, [*index[: op.dim], row, *index[op.dim + 1 :]])
-        inner = yield table, where, algebra.all_of([predicate, valid])
-        return inner if _is_load(table) else self._bind(tv, predicated(valid, inner, Literal(0, inner.dtype)))
+        return broadcast_index(table, [*index[: op.dim], row, *index[op.dim + 1 :]]), algebra.at_most(0, row)
 
 
 def _is_exact_in(source: DataType, target: DataType) -> bool:

@@ -58,6 +58,12 @@ class Sizes:
         """The expression in the variables that `unify` has left."""
         return algebra.substitute(algebra.expr(e), self.substitution)
 
+    def expand(self, e: Expr) -> Expr:
+        """The expression in the inputs' own sizes, with each derived one replaced by its definition."""
+        for var, definition in reversed(self.derived.items()):
+            e = algebra.substitute(e, {var: definition}) if var in e.vars else e
+        return self.resolve(e)
+
     def hint(self, e: Index) -> int | None:
         """The value for the traced inputs, if there are any. Leaves no guard."""
         e = algebra.expr(e)

@@ -183,6 +183,14 @@ class Unstaged(View):
     """A prologue's input that each thread loads for itself."""
 
 
+class Entry(View):
+    """A tensor from outside a chain of products, on the chain's axes."""
+
+
+class Exit(View):
+    """A result of a chain of products, on the axes that its readers expect."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unfold(View):
     """The matrix [group, phase, pixel, column] of an image [n, channel, *spatial], as im2col needs it.
@@ -212,10 +220,31 @@ class Gather:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Folds the result's reduction axes with a function of `scalars.REDUCTIONS`."""
+    """Folds the result's reduction axes with a function of `scalars.REDUCTIONS`.
+
+    An online sum has a second operand, its decay: see `decay_of`.
+    """
 
     function: str
+    operands: tuple[TensorView, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pivot(Reduction):
+    """A lazy maximum: a finite number that moves up to a term only if that is more than `slack` above it."""
+
+    slack: float
+
+
+@dataclass(frozen=True, eq=False)
+class SoFar:
+    """A reduction as it stands before each of its steps or, with `includes_step`, after it.
+
+    The result has the reduction's logical axes. The steps come in whatever order its loop takes them.
+    """
+
     operands: tuple[TensorView]
+    includes_step: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,7 +259,7 @@ class MmaOp:
     """The sum of a * b over the result's reduction axes, formed in the result's type.
 
     Each factor is first rounded to its own dtype. The operands are a and b, then any scales, then any
-    offsets.
+    offsets or decay.
     """
 
     operands: tuple[TensorView, ...]
@@ -247,6 +276,7 @@ class MmaOp:
     is_packed: bool = False
     # A sum of 8-bit floats may stay in the tensor cores' short accumulator.
     fast_accumulate: bool = False
+    has_decay: bool = False  # see `decay_of`
 
     @property
     def factors(self) -> tuple[TensorView, ...]:
@@ -264,7 +294,15 @@ class MmaOp:
     def is_plain(self) -> bool:
         """Whether its operands may be sliced or computed like those of any sum."""
         flags = self.has_scales, self.is_dequantized, self.has_groups, self.is_packed, self.fast_accumulate
-        return not any(flags)
+        return not any(flags) and not self.has_decay
+
+
+class Scores(MmaOp):
+    """The first product of a chain, [*batch, row, column, K]. No kernel stores it whole."""
+
+
+class WeightedSum(MmaOp):
+    """The second product of a chain, [*batch, row, feature, column]. Its first factor follows from scores."""
 
 
 class Copy(Enum):
@@ -283,7 +321,7 @@ class CopyOp:
     operands: tuple[TensorView]
 
 
-Op: TypeAlias = Constant | Iota | Pointwise | View | Gather | Reduction | MmaOp | CopyOp
+Op: TypeAlias = Constant | Iota | Pointwise | View | Gather | Reduction | SoFar | MmaOp | CopyOp
 
 
 def broadcast_index(operand: TensorView, index: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -298,6 +336,10 @@ def operand_index(op: Op, slot: int, index: Sequence[Expr]) -> tuple[Expr, ...] 
         return op.index(index)
     if isinstance(op, Gather) and slot == 0:
         return None
+    if isinstance(op, SoFar):
+        return tuple(
+            i for i, axis in zip(index, op.operands[0].logical, strict=True) if not axis.is_reduction
+        )
     operands: tuple[TensorView, ...] = op.operands
     return broadcast_index(operands[slot], index)
 
@@ -316,6 +358,35 @@ def mma_of(tv: TensorView) -> MmaOp:
     """The definition of a tensor that is known to be a product."""
     assert isinstance(tv.definition, MmaOp)
     return tv.definition
+
+
+def function_of(tv: TensorView) -> str:
+    """The function of a `Pointwise`. It is empty for any other tensor."""
+    return tv.definition.function if isinstance(tv.definition, Pointwise) else ""
+
+
+def number_of(tv: TensorView) -> Number | None:
+    return tv.definition.value if isinstance(tv.definition, Constant) else None
+
+
+def spans(tv: TensorView, d: int) -> bool:
+    """Whether an operand varies along this axis, and is not broadcast."""
+    return bool(tv.axes) and not tv.axes[d].is_broadcast
+
+
+def decay_of(tv: TensorView) -> TensorView | None:
+    """The factor by which an online sum multiplies what it has so far, before each step.
+
+    It follows from two `SoFar`s, and their reduction's steps are the sum's too.
+    """
+    op = tv.definition
+    is_online = op.has_decay if isinstance(op, MmaOp) else isinstance(op, Reduction) and len(op.operands) > 1
+    return tv.operands[-1] if is_online else None
+
+
+def term_operands(tv: TensorView) -> tuple[TensorView, ...]:
+    """The operands of a reduction or a product, without its decay."""
+    return tv.operands if decay_of(tv) is None else tv.operands[:-1]
 
 
 def is_grouped(tv: TensorView) -> bool:

@@ -15,8 +15,10 @@ from tilefuse.fusion.ir.nodes import (
     Iota,
     MmaOp,
     Op,
+    Pivot,
     Pointwise,
     Reduction,
+    SoFar,
     View,
 )
 from tilefuse.fusion.schedule.domain import Alias
@@ -64,6 +66,10 @@ def definition(tv: TensorView, names: Names | None = None) -> str:
             return f"{node_name(tv.definition)}({operands}{list(index.results)}{otherwise})"
         case Gather(_, dim):
             return f"gather({operands}, dim={dim})"
+        case Pivot(slack=slack):
+            return f"pivot({operands}, axes={reduced}, slack={slack:.3g})"
+        case SoFar(_, includes_step):
+            return f"{'after' if includes_step else 'before'}_each_step({operands})"
         case Reduction(function):
             return f"reduce_{function}({operands}, axes={reduced})"
         case MmaOp() as op:
@@ -85,6 +91,8 @@ def _schedule(tv: TensorView, names: Names) -> list[str]:
         lines.append(
             "loop " + _listed([f"{a}" if kind is Loop.Serial else f"{a}:{kind}" for a, kind in kinds])
         )
+    if tv.deferred_at is not None:
+        lines.append(f"deferred by one step of {tv.deferred_at.name}")
     if tv.memory is not None:
         lines.append(f"strides {list(tv.memory.strides)}")
     elif tv.memory_type is MemoryType.Shared:

@@ -40,9 +40,10 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 COMPLEX = frozenset({"conj", "real", "imag", "modulus", "complex"})
 # The first operand of `where` is a bool.
 FUNCTIONS = CONVERSIONS | FLOAT_ONLY | ARITHMETIC | BITWISE | COMPARISONS | COMPLEX | {"where"}
-# Only passes make these. `exp_term` is a quicker `exp` for the terms of an online softmax.
-INTERNAL = frozenset({"exp_term"})
+# Only passes make these. `exp2_term` is a quicker `exp2` for the terms of an online softmax.
+INTERNAL = frozenset({"exp2_term"})
 
+EXPONENTIALS = frozenset({"exp", "exp2", "exp2_term"})
 REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum"})
 
 

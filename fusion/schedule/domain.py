@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Index, Var
 from tilefuse.fusion.schedule.grouped import SplitGroups, TakeGroup
 from tilefuse.fusion.schedule.tile_scheduler import Sharing, TakeShare
+
+if TYPE_CHECKING:
+    from tilefuse.fusion.ir.nodes import Element, Number
+    from tilefuse.fusion.ir.tensor import TensorView
 
 
 class IterDomain:
@@ -156,7 +161,70 @@ class Alias:
         return f"alias {self.own} -> {self.shared}"
 
 
-Transform: TypeAlias = Split | Merge | Alias | Sharing | TakeShare | SplitGroups | TakeGroup
+@dataclass(frozen=True)
+class Zigzag:
+    """`order` takes the positions of `whole` from both ends in turn: the last, the first, and so on."""
+
+    whole: IterDomain
+    order: IterDomain
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.whole,)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.order,)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        i, last = at[self.order], self.whole.extent - 1
+        return (algebra.select(algebra.equal(i % 2, 0), algebra.maximum(0, last - i // 2), i // 2),)
+
+    def valid(self, at: Position) -> Expr:
+        return TRUE
+
+    def __str__(self) -> str:
+        return f"zigzag {self.whole} -> {self.order}"
+
+
+# A variable and its value: an expression, or an element of an input.
+Binding: TypeAlias = "tuple[Var, Expr | tuple[TensorView, Element]]"
+
+
+@dataclass(frozen=True, eq=False)
+class TakeSteps:
+    """Runs `part` over those steps of the reduction axis `whole` that the masks do not empty."""
+
+    whole: IterDomain
+    part: IterDomain
+    step: Var
+    is_whole: Var  # whether the masks leave this step whole. Each then has its `settled` value throughout
+    settled: Mapping[TensorView, Number]
+    before_loop: tuple[Binding, ...]  # among them the extent of `part`
+    each_step: tuple[Binding, ...]  # among them `step` and `is_whole`
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.whole,)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.part,)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        return (ZERO if self.whole.is_broadcast else self.step,)
+
+    def valid(self, at: Position) -> Expr:
+        return TRUE
+
+    def __str__(self) -> str:
+        masks = ", ".join(dict.fromkeys(tv.name for tv in self.settled))
+        return f"skip the steps of {self.whole} that {masks} leaves empty -> {self.part}"
+
+
+Transform: TypeAlias = (
+    Split | Merge | Alias | Zigzag | Sharing | TakeShare | SplitGroups | TakeGroup | TakeSteps
+)
 
 
 def walk_back(transforms: list[Transform] | tuple[Transform, ...], at: Position) -> Position:

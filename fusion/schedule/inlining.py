@@ -20,6 +20,7 @@ from tilefuse.fusion.schedule.domain import (
     Merge,
     Position,
     Split,
+    TakeSteps,
     Transform,
     walk_back,
     walk_forward,
@@ -163,10 +164,11 @@ def _read_index(
 
 
 def _coarsest(axes: Sequence[IterDomain], history: Sequence[Transform]) -> list[IterDomain]:
-    """Undo the transforms that produced nothing but these axes."""
+    """Undo the transforms that produced nothing but these axes, but not one that pads an axis to one tile."""
     result = list(axes)
     for step in reversed(history):
-        if all(axis in result for axis in step.outputs):
+        pads = isinstance(step, Split) and step.outer.is_broadcast and not step.is_exact
+        if all(axis in result for axis in step.outputs) and not pads and not isinstance(step, TakeSteps):
             first = min(result.index(axis) for axis in step.outputs)
             result = [axis for axis in result if axis not in step.outputs]
             result[first:first] = step.inputs

@@ -13,11 +13,11 @@ from tilefuse.fusion.errors import DefinitionError, ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Index
 from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, Pointwise, rebuild
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Pointwise, rebuild
 from tilefuse.fusion.ir.operators import SPLIT_ADVICE, is_being_defined
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
-from tilefuse.fusion.schedule.domain import Alias, IterDomain, Merge, Split, Transform
+from tilefuse.fusion.schedule.domain import Alias, IterDomain, Merge, Split, Transform, Zigzag
 from tilefuse.fusion.schedule.parallel import (
     Loop,
     MemoryType,
@@ -69,6 +69,7 @@ class Primitives:
         self.depth = 0
         self.window: inlining.Window | None = None
         self.swizzle_bytes = 0
+        self.deferred_at: IterDomain | None = None
         self.pipeline: Pipeline | None = None
         self._allocation: tuple[IterDomain, ...] | None = None
         self._pinned = 0  # how many leading loops other tensors share
@@ -188,6 +189,16 @@ class Primitives:
         self._apply(Merge(outer, inner, whole, group), "merge")
         return whole
 
+    def zigzag(self, axis: IterDomain) -> IterDomain:
+        """Return an axis that takes this one's positions from both ends in turn, starting with the last.
+
+        Where the work grows along the axis, as under a causal mask, any two neighbours then cost the same.
+        """
+        self._find(axis, "zigzag")
+        order = IterDomain(axis.extent, axis.name, is_reduction=axis in self.reducing)
+        self._apply(Zigzag(axis, order), "zigzag")
+        return order
+
     def reorder(self, axes: Sequence[IterDomain]) -> None:
         """Put these loops in this order, in the places that they hold now."""
         fixed = self.loop[: max(self.depth, self._pinned)]
@@ -277,6 +288,15 @@ class Primitives:
     @property
     def sharing(self) -> Sharing | None:
         return next((step.sharing for step in self.transforms if isinstance(step, TakeShare)), None)
+
+    def defer(self, axis: IterDomain) -> None:
+        """Issue each step's asynchronous MMAs one step of `axis` late, behind that step's first MMAs.
+
+        They then run while the threads work on the result of those. That is software pipelining of the MMAs.
+        """
+        if not isinstance(self._tv.definition, MmaOp) or axis not in self.reduced_loops:
+            raise ScheduleError(f"defer takes a reduction loop of an MmaOp, not {axis} of {self._tv.name}.")
+        self.deferred_at = axis
 
     def transform_like(
         self, reference: TensorView, axes: Mapping[IterDomain, IterDomain] | None = None

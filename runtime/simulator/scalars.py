@@ -84,7 +84,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "exp": np.exp,
     "exp2": np.exp2,
-    "exp_term": np.exp,
+    "exp2_term": np.exp2,
     "nibble_to_f32": lambda byte, lift: (np.left_shift(byte, lift) >> 4).astype(np.float32),
     **{f"scaled_nibble_{name}": _scaled_nibble for name in ("bf16", "f16", "bf16_as_f32", "f16_as_f32")},
     "expm1": np.expm1,

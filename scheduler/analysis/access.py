@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr, FloorDiv, Mod, Var
 from tilefuse.fusion.ir.nodes import Element, Gather, Pointwise, operand_index
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
@@ -202,3 +202,31 @@ def innermost_logical_axis(tv: TensorView, found: Mapping[TensorView, int]) -> I
         return None
     walkers = element[found[tv.operands[slot]]].vars
     return next((axis for axis in reversed(tv.logical) if axis.var in walkers), None)
+
+
+def as_digits(
+    axes: Sequence[IterDomain],
+    indices: Callable[[Element], Iterable[Expr]],
+    whole: Container[IterDomain] = (),
+) -> list[list[IterDomain]]:
+    """Splits each axis into the digits that the indices take apart by `//` and `%`, unless it must stay `whole`."""
+    digits = [[axis] for axis in axes]
+    while True:
+        nodes = (node for index in indices(from_digits(digits)) for node in index.walk())
+        divisors = {node.a: node.b for node in nodes if isinstance(node, FloorDiv | Mod)}
+        for own, axis in [(each, axis) for each in digits for axis in each if axis not in whole]:
+            inner = divisors.get(axis.var, ONE)
+            outer = algebra.exact_quotient(axis.extent, inner)
+            if outer is not None and 1 not in (outer, inner):
+                own[own.index(axis) : own.index(axis) + 1] = IterDomain(outer), IterDomain(inner)
+                break
+        else:
+            return digits
+
+
+def from_digits(digits: Iterable[Sequence[IterDomain]]) -> Element:
+    """The position on each axis, in terms of its digits."""
+    return tuple(
+        algebra.dot(own_element(own), algebra.row_major_strides(axis.extent for axis in own))
+        for own in digits
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View, is_grouped, mma_of
+from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View, is_grouped, mma_of, spans
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.fusion.schedule.domain import IterDomain
@@ -15,26 +15,22 @@ from tilefuse.scheduler.analysis.access import long_axes
 MAX_SIBLINGS = 4  # products in one kernel: more accumulators would each be too narrow for the tensor cores
 
 
-def _spans(operand: TensorView, d: int) -> bool:
-    return bool(operand.axes) and not operand.axes[d].is_broadcast
-
-
 def own_axes(mma: TensorView, slot: int) -> list[int]:
     """The places of the result's axes that only this factor has: M for the first, and N for the second."""
     own, other = mma.operands[slot], mma.operands[1 - slot]
     kept = (d for d, axis in enumerate(mma.logical) if not axis.is_reduction)
-    return [d for d in kept if _spans(own, d) and not _spans(other, d)]
+    return [d for d in kept if spans(own, d) and not spans(other, d)]
 
 
 def k_axes(mma: TensorView) -> list[int]:
     """The places of the summed axes that both factors have."""
     a, b = mma_of(mma).factors
-    return [d for d, axis in enumerate(mma.logical) if axis.is_reduction and _spans(a, d) and _spans(b, d)]
+    return [d for d, axis in enumerate(mma.logical) if axis.is_reduction and spans(a, d) and spans(b, d)]
 
 
 def matrix_axes(mma: TensorView, slot: int) -> list[int]:
     """The places of a factor's M or N axes, and then of its K axes. To a load, the groups are a batch."""
-    summed = (d for d, axis in enumerate(mma.logical) if axis.is_reduction and _spans(mma.operands[slot], d))
+    summed = (d for d, axis in enumerate(mma.logical) if axis.is_reduction and spans(mma.operands[slot], d))
     return [*own_axes(mma, slot), *(d for d in summed if d or not is_grouped(mma))]
 
 
@@ -64,7 +60,7 @@ def is_matrix_product(tv: TensorView) -> bool:
     if not isinstance(tv.definition, MmaOp) or not (own_axes(tv, 0) and own_axes(tv, 1)):
         return False
     summed = [d for d, axis in enumerate(tv.logical) if axis.is_reduction]
-    return all(any(_spans(factor, d) for d in summed) for factor in tv.definition.factors)
+    return all(any(spans(factor, d) for d in summed) for factor in tv.definition.factors)
 
 
 def has_instruction(mma: TensorView, *, allow_tf32: bool) -> bool:

@@ -31,32 +31,52 @@ class Facts:
 
     divisors: Divisors
     constants: tuple[tuple[Var, int], ...]  # the sizes of a row that the kernel holds whole
+    ceilings: tuple[tuple[Var, int], ...]  # of such sizes, where they are dynamic and a bound is needed
     index_bits: int
     tma_reaches: bool
 
 
 class Specializer:
-    def __init__(self, segment: Fusion, row: tuple[Expr, int] | None, may_use_tma: bool) -> None:
-        """`row` is a size to compile in, if it is at most the number beside it."""
-        self._segment, self._row = segment, row
-        self._alignments, self._index_width = Alignments(segment.tensors), IndexWidth(segment)
+    def __init__(
+        self,
+        segment: Fusion,
+        row: tuple[Expr, int] | None,
+        may_use_tma: bool,
+        *,
+        needs_bound: bool = False,
+        aligned: Sequence[TensorView] | None = None,
+    ) -> None:
+        """`row` is a size to compile in, if it is at most the number beside it.
+
+        With `needs_bound`, the most that it can be is compiled in otherwise. Only the alignment of the
+        `aligned` tensors counts, if they are given.
+        """
+        self._segment, self._row, self._needs_bound = segment, row, needs_bound
+        self._alignments = Alignments(segment.tensors if aligned is None else aligned)
+        self._index_width = IndexWidth(segment)
         self._tma_reach = TmaReach(segment) if may_use_tma else None
 
     def facts(self, sizes: SizeClass, partial_copies: int = 1) -> Facts:
         constants: Divisors = ()
-        if (
-            self._row is not None
-            and sizes.is_exact(row := self._row[0])
-            and evaluate(row, sizes) <= self._row[1]
-        ):
-            constants = tuple((var, sizes[var]) for var in sorted(row.vars, key=lambda var: var.key))
+        ceilings: Divisors = ()
+        if self._row is not None:
+            row, longest = self._row
+            values = tuple((var, sizes[var]) for var in sorted(row.vars, key=lambda var: var.key))
+            if sizes.is_exact(row) and evaluate(row, sizes) <= longest:
+                constants = values
+            elif self._needs_bound:
+                ceilings = values
         bits = self._index_width.bits(sizes, partial_copies)
         tma_reaches = self._tma_reach is None or self._tma_reach.holds(sizes)
-        return Facts(self._alignments.divisors(sizes), constants, bits, tma_reaches)
+        return Facts(self._alignments.divisors(sizes), constants, ceilings, bits, tma_reaches)
 
     def apply(self, facts: Facts) -> Fusion:
         constants = {var: Const(size) for var, size in facts.constants}
-        fusion = copy_fusion(self._segment, refinements(facts.divisors) | constants)
+        divisors = dict(facts.divisors)
+        bounded = {
+            var: var.refined(divisor=divisors.get(var, 1), at_most=most) for var, most in facts.ceilings
+        }
+        fusion = copy_fusion(self._segment, refinements(facts.divisors) | bounded | constants)
         fusion.index_bits = facts.index_bits
         if not facts.tma_reaches:
             fusion.gpu = replace(fusion.gpu, tma_reaches=False)

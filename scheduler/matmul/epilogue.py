@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tilefuse.fusion.ir.nodes import Copy
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
-from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES, circular_buffer
+from tilefuse.fusion.schedule.primitives import circular_buffer
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 from tilefuse.scheduler.analysis.accumulator_map import AccumulatorMap
 from tilefuse.scheduler.matmul.config import INPUT_STAGES, Config
@@ -19,6 +17,7 @@ from tilefuse.scheduler.matmul.roles import Output, Roles, placed_readers
 from tilefuse.scheduler.matmul.side_inputs import SideInput, cache, prefetch, side_inputs
 from tilefuse.scheduler.matmul.tiling import Tiles
 from tilefuse.scheduler.steps import vectorize
+from tilefuse.scheduler.tile_steps import stage_output, write_staged
 
 STORES_IN_FLIGHT = 8
 
@@ -134,7 +133,7 @@ def _store(roles: Roles, writers: _Pass, rows: IterDomain, columns: IterDomain, 
         along_columns = output.layout.contiguous == config.columns
         if writer is not output.tv:
             slow, fast = (rows, columns) if along_columns else (columns, rows)
-            _write_staged(writer, slow, fast, writers.registers, along_columns, config)
+            write_staged(writer, slow, fast, writers.registers, in_runs=along_columns and config.runs[1] > 1)
             _store_staged(output, slow, fast, config)
         elif config.atom.is_simt:
             for run in writers.registers[-1:]:
@@ -147,37 +146,7 @@ def _store(roles: Roles, writers: _Pass, rows: IterDomain, columns: IterDomain, 
 
 
 def _staged(output: Output, tiles: Tiles, config: Config) -> TensorView:
-    out = output.tv
-    staged = out.cache_before(
-        Copy.Tma if config.stores_by_tma(output.layout) else Copy.Plain, name=f"{out.name}_smem"
-    )
-    if config.problem.features.has_stmatrix and out.dtype.bits == 16:
-        staged.cache_before(Copy.StMatrix)
-    staged.set_memory_type(MemoryType.Shared)
-    staged.inline_at(out, tiles.blocks_of_rows)
-    return staged
-
-
-def _write_staged(
-    staged: TensorView,
-    slow: IterDomain,
-    fast: IterDomain,
-    registers: list[IterDomain],
-    along_columns: bool,
-    config: Config,
-) -> None:
-    staged.set_allocation_domain([slow, fast])
-    if (row_bytes := fast.extent.lo * staged.dtype.bytes) in SWIZZLE_WIDTHS_BYTES:
-        staged.swizzle(row_bytes)
-    if config.problem.features.has_stmatrix and staged.dtype.bits == 16:
-        matrices = registers[-2:]
-        if config.piece > 8:
-            pairs, pair = staged.split(registers[0], 2, name="j")
-            staged.parallelize({pairs: P.Unroll})
-            matrices = [pair, *matrices]
-        staged.parallelize(dict.fromkeys(matrices, P.Matrix))
-    elif along_columns and config.runs[1] > 1:
-        staged.parallelize({registers[-1]: P.Vectorize})
+    return stage_output(output.tv, tiles.blocks_of_rows, by_tma=config.stores_by_tma(output.layout))
 
 
 def _store_staged(output: Output, slow: IterDomain, fast: IterDomain, config: Config) -> None:

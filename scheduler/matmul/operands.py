@@ -22,7 +22,6 @@ from tilefuse.fusion.ir.nodes import (
 )
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import own_element, resolve
-from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.fusion.target.atoms import MmaAtom
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
@@ -132,17 +131,6 @@ def required_axis(mma: TensorView) -> int | None:
 def fragment_copy(dtype: DataType, layout: OperandLayout) -> Copy:
     """How an mma.sync's operand gets from shared memory to registers."""
     return Copy.LdMatrix if dtype.bits == 16 or (dtype.bits <= 32 and layout.k_major) else Copy.Plain
-
-
-def spread_rows(tv: TensorView, rows: IterDomain) -> tuple[list[IterDomain], list[IterDomain]]:
-    """The rows of a swizzled tile in the order to store them for plain loads, and in their own order.
-
-    Such a load takes two neighbouring chunks from each of four rows, and the swizzle of a row and the next
-    only swaps those two. In the even places, the four rows meet different banks.
-    """
-    eights, rows = tv.split(rows, 8)
-    half, row = tv.split(rows, 4)
-    return [eights, row, half], [eights, half, row]
 
 
 def _scale_rows(operand: TensorView) -> int:

@@ -11,13 +11,13 @@ from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
-from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
+from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE
 from tilefuse.scheduler.matmul.config import PRODUCER_THREADS, Config
-from tilefuse.scheduler.matmul.operands import fragment_copy, spread_rows
+from tilefuse.scheduler.matmul.operands import fragment_copy
 from tilefuse.scheduler.matmul.problem import Load
 from tilefuse.scheduler.matmul.roles import Side
 from tilefuse.scheduler.matmul.tiling import Tiles
-from tilefuse.scheduler.steps import merge_all
+from tilefuse.scheduler.tile_steps import in_pairs, lay_out_in_boxes, load_by_threads
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,12 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
     tv.set_memory_type(MemoryType.Shared)
     length, depth = sorted(tv.inline_at(acc, loops.k_tile), key=lambda axis: axis.is_reduction)
     slow, fast = (length, depth) if operand.k_major else (depth, length)
-    box, fast = tv.split(fast, width * 8 // tv.dtype.bits, name="box")
     is_plain = (
         not config.atom.reads_shared and tv.dtype.bits > 16 and fragment_copy(tv.dtype, operand) is Copy.Plain
     )
-    stored, rows = spread_rows(tv, slow) if is_plain and slow.extent.lo % 8 == 0 else ([slow], [slow])
-    tv.set_allocation_domain([box, *stored, fast])
-    tv.swizzle(width)
-    tv.reorder([box, *rows, fast])
+    box, rows, fast = lay_out_in_boxes(
+        tv, slow, fast, width, spreads_rows=is_plain and slow.extent.lo % 8 == 0
+    )
     if operand.by_tma:
         rank, is_shared = tiles.ranks[1 - side], config.multicasts(load)  # the blocks along it need one tile
         share, slow = tv.split(slow, rank.extent if is_shared else 1, inner=False, name="share")
@@ -54,10 +52,7 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
         sharing = P.Multicast(rank) if is_shared else P.Unroll
         tv.parallelize({box: P.Unroll, share: sharing, band: P.Unroll, slow: P.Bulk, fast: P.Bulk})
     else:
-        fast, vector = tv.split(fast, VECTOR_BYTES * 8 // tv.dtype.bits)
-        threads = PRODUCER_THREADS if config.has_producer else config.threads
-        turn, thread = tv.split(merge_all(tv, [box, *rows, fast]), threads, name="i")
-        tv.parallelize({turn: P.Unroll, thread: P.Thread, vector: P.Vectorize})
+        load_by_threads(tv, [box, *rows], fast, PRODUCER_THREADS if config.has_producer else config.threads)
 
 
 def _as_fragments(
@@ -89,11 +84,8 @@ def load_fragments(
     how = fragment_copy(shared.dtype, load.layout) if is_alike else Copy.Plain
     tv = shared.cache_after(how, name=name)
     matrices = _as_fragments(tv, acc, load.side, loops, config)
-    if load.side != config.rows and loops.blocks_of_columns.extent % 2 == 0:
-        pairs, pair = tv.split(loops.blocks_of_columns, 2, name="j")
-        tv.parallelize({pairs: P.Unroll})
-        matrices = [pair, *matrices]
-        tv.reorder([*(axis for axis in tv.own_loops if axis not in matrices), *matrices])
+    if load.side != config.rows:
+        matrices = in_pairs(tv, loops.blocks_of_columns, matrices)
     tv.parallelize(dict.fromkeys(matrices, P.Matrix if how is Copy.LdMatrix else P.Unroll))
     if not is_alike and load.layout.k_major and config.problem.operands.bits < 32:
         tv.parallelize({matrices[-1]: P.Vectorize})

@@ -55,6 +55,12 @@ def _rivals(fusion: Fusion) -> Iterator[tuple[Var, Var]]:
                 for own, other in itertools.product(_in_order(a.vars - b.vars), _in_order(b.vars - a.vars)):
                     if algebra.substitute(b, {other: own}) == a:
                         yield own, other
+    # A slice may undo a concatenation, as when a softmax over scores and a sink drops the sink again.
+    for var in fusion.sizes.derived if families else ():
+        if isinstance(own := fusion.sizes.resolve(var), Var) and isinstance(
+            whole := fusion.sizes.expand(var), Var
+        ):
+            yield whole, own
     # Of `A * B == C * D`, as after two tensors are flattened, tracing keeps both sides.
     resolve = fusion.sizes.resolve
     for guard in fusion.sizes.guards if families else ():

@@ -90,8 +90,12 @@ class _Parts:
         apply, largest = self._apply, self._reduced("maximum", online.value)
         shift = apply("where", apply("lt", apply("abs", largest), float("inf")), largest, 0)
         # The largest term is 1, so the others need few digits: see docs/numerics.md.
-        exp = "exp_term" if self._like.dtype is DataType.Float else "exp"
-        weights = apply(exp, apply("sub", self._tiled(online.value, -float("inf")), self._spread(shift)))
+        below = apply("sub", self._tiled(online.value, -float("inf")), self._spread(shift))
+        weights = (
+            apply("exp2_term", apply("mul", below, 1.442695041))
+            if self._like.dtype is DataType.Float
+            else apply("exp", below)
+        )
         return apply("mul", self._partial("add", weights), apply("exp", apply("sub", largest, online.shift)))
 
     def _squares(self, online: OnlineReduction) -> TensorView:

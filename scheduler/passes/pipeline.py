@@ -14,6 +14,7 @@ from tilefuse.fusion import debug
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.verify import verify
 from tilefuse.scheduler.passes.block_scales import fold_block_scales
+from tilefuse.scheduler.passes.chains import form_chains
 from tilefuse.scheduler.passes.conjugates import sink_conjugates
 from tilefuse.scheduler.passes.equal_sizes import unify_equal_sizes
 from tilefuse.scheduler.passes.gathers import gather_to_masked_sum
@@ -44,10 +45,12 @@ PASSES: tuple[Pass, ...] = (
     push_slices_into_mma,  # a product that is only used in slices -> one product for each
     gather_to_masked_sum,  # a loss's gather -> a reduction that fits the epilogue
     unify_equal_sizes,  # sizes that happen to be equal become one variable, so that siblings fuse
+    form_chains,  # a product, and the reductions and products of its result -> chains that recompute it
 )
 # The planner then runs `split_long_reductions` while it searches. Extraction applies `sink_into_prologue` to
 # an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,
-# `split_k_in_parallel` and `separate_sums`.
+# `split_k_in_parallel` and `separate_sums`. The chain scheduler runs `pad_columns` or `split_columns`,
+# `tabulate_masks` and `make_online`.
 
 MAX_DECISIONS = 64  # that one pass remembers the result of
 

@@ -19,6 +19,7 @@ from tilefuse.scheduler.analysis.access import (
     long_axes,
     volume,
 )
+from tilefuse.scheduler.analysis.chains import all_chain_members
 from tilefuse.scheduler.analysis.contraction import MAX_SIBLINGS, is_matrix_product, is_on_tensor_cores
 from tilefuse.scheduler.analysis.online_reductions import online_form, private_chain
 from tilefuse.scheduler.plan import Options
@@ -56,7 +57,8 @@ class LongReductions:
         self._fusion, innermost = fusion, innermost_axes(fusion.tensors)
         self._all: dict[TensorView, _LongReduction] = {}
         self._products: dict[TensorView, frozenset[TensorView]] = {}  # whose epilogue could hold a tensor
-        for tv in fusion.tensors:
+        chained = all_chain_members(fusion)  # whose scheduler splits them
+        for tv in (tv for tv in fusion.tensors if tv not in chained):
             if is_matrix_product(tv):  # its scheduler splits K. Only tensor cores reduce in their epilogue.
                 self._products[tv] = frozenset([tv] * is_on_tensor_cores(tv, allow_tf32=options.allow_tf32))
                 continue

@@ -14,7 +14,7 @@ from tilefuse.scheduler.analysis.access import innermost_axes, is_empty, is_tran
 from tilefuse.scheduler.analysis.layouts import dense_layout
 from tilefuse.scheduler.passes.simplify import is_declared_8_bits
 from tilefuse.scheduler.rejections import Rejection
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
 from tilefuse.scheduler.segment.operands import AsWritten, Operand
 
 # A tensor, and a number for the chain of views through which it is read.
@@ -105,6 +105,8 @@ class Cuts:
         group = self.group_of.get(value)
         if isinstance(group, MatmulGroup):
             return group.frame.columns_axis(value)
+        if isinstance(group, ChainGroup):
+            return max((d for d, extent in enumerate(value.extents) if extent != 1), default=None)
         return self.innermost.get(value)
 
     def touched(self, tv: TensorView) -> set[TensorView]:

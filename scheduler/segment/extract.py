@@ -21,7 +21,7 @@ from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
 from tilefuse.scheduler.protocol import SegmentKind
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
 from tilefuse.scheduler.segment.operands import AsWritten, Operand
 
 
@@ -105,16 +105,16 @@ class _Extraction:
             self._write(store)
         rounded = {new.known[tv] for tv in computed if tv in cuts.rounded}
         fusion = with_casts(new.fusion, {tv for tv in rounded if any(x.memory is None for x in tv.consumers)})
-        if isinstance(group, MatmulGroup):  # another kernel checks each assertion
+        if isinstance(group, MatmulGroup | ChainGroup):  # another kernel checks each assertion
             fusion = rewrite(fusion, lambda new, tv: new[tv.operands[0]], is_assertion)
         return _Draft(fusion, group, sources)
 
     def _copy(self, tv: TensorView) -> TensorView:
         new, group = self._new, self._group
         if tv in self._cuts.factors:
-            assert isinstance(group, MatmulGroup)
+            first = group.products[0] if isinstance(group, MatmulGroup) else tv
             factors = [self._factor(self._cuts.factors[tv][slot]) for slot in (0, 1)]
-            return new.copy(tv, [*factors, *(new[x] for x in group.products[0].operands[2:])])
+            return new.copy(tv, [*factors, *(new[x] for x in first.operands[2:])])
         return new.copy(tv)
 
     def _factor(self, operand: Operand) -> TensorView:

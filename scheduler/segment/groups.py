@@ -223,3 +223,15 @@ class MatmulGroup(Group):
 
     def can_also_write(self, extents: tuple[Expr, ...], memory: Strided) -> bool:
         return False
+
+
+class ChainGroup(Group):
+    """A chain of products. The pass that formed it has taken all that its kernel can."""
+
+    kind = SegmentKind.Chain
+
+    def admit(self, tv: TensorView) -> Rejection | None:
+        return Rejection(Reason.FollowsChain)
+
+    def can_also_write(self, extents: tuple[Expr, ...], memory: Strided) -> bool:
+        return False

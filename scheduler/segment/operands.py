@@ -6,14 +6,15 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
-from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.index.expr import TRUE, Var
 from tilefuse.fusion.ir.fingerprint import fingerprint
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import is_grouped
+from tilefuse.fusion.ir.nodes import Gather, Scores, WeightedSum, broadcast_index, is_grouped
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.fusion.ir.traverse import backward_slice
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view, resolve
 from tilefuse.scheduler.analysis.contraction import matrix_axes, own_axes
+from tilefuse.scheduler.analysis.score_space import variables
 from tilefuse.scheduler.analysis.specialize import Alignments, refinements
 from tilefuse.scheduler.matmul.operands import (
     contiguous_axis,
@@ -49,6 +50,8 @@ def _remembered(key: Hashable, answer: Callable[[], T]) -> T:
 
 def loading_axis(mma: TensorView, slot: int) -> int | None:
     """The axis along which a factor must be contiguous, if only one will do."""
+    if isinstance(mma.definition, Scores | WeightedSum):  # the rows of its tile may be packed
+        return None if slot else len(mma.logical) - 1
     if is_grouped(mma) and slot == 0:  # a group's first row is not aligned
         return matrix_axes(mma, slot)[-1]
     return required_axis(mma)
@@ -140,8 +143,35 @@ class Operand:
         return None
 
 
+class Gathered(Operand):
+    """A chain's factor whose rows an index picks from a table in memory, as those of a paged cache are."""
+
+    def __init__(self, mma: TensorView, slot: int, gather: TensorView) -> None:
+        assert isinstance(gather.definition, Gather)
+        table, indices = gather.operands
+        new, index = Rewriter(mma.fusion), resolve(mma.operands[slot]).index
+        new.add_input(source := beneath(table, is_view))
+        super().__init__(mma, slot, new[table], [source])
+        # The table's axes along which the features move. The index must be the same for all of them.
+        feature = mma.operands[slot].axes[-2 if isinstance(mma.definition, WeightedSum) else -1].var
+        picks = resolve(indices, broadcast_index(indices, index)).index
+        is_by_row = feature not in variables(picks) and resolve(mma.operands[slot]).valid == TRUE
+        self._along = [d for d, i in enumerate(index) if feature in i.vars and is_by_row and i == feature]
+        self._along *= sum(feature in i.vars for i in index) == 1
+
+    @cached_property
+    def _question(self) -> tuple[Hashable, tuple[Var, ...]]:
+        found = fingerprint(self.value.fusion)
+        return (found.digest, tuple(self._along)), found.variables
+
+    def _obstacle(self, matrix: TensorView) -> Rejection | None:
+        view = global_view(matrix)
+        is_loadable = view is not None and [view.contiguous_axis] == self._along and not view.tma_obstacle()
+        return None if is_loadable else Rejection(Reason.NotStrided)
+
+
 class AsWritten(Operand):
-    """A factor of FMAs, whose threads follow any views and ops. Its value is in the whole fusion."""
+    """A factor whose kernel follows its views and ops, as FMAs do any. Its value is in the whole fusion."""
 
     def __init__(self, mma: TensorView, slot: int, sources: Sequence[Source], is_computed: bool) -> None:
         super().__init__(mma, slot, mma.operands[slot], sources)

@@ -16,15 +16,16 @@ from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view
 from tilefuse.scheduler.analysis.access import is_transparent, long_axes, source_of
+from tilefuse.scheduler.analysis.chains import is_matrix
 from tilefuse.scheduler.analysis.contraction import MAX_SIBLINGS, matrix_axes, own_axes, tiled_sides, unfolded
-from tilefuse.scheduler.analysis.layouts import dense_layout, padded_layout
+from tilefuse.scheduler.analysis.layouts import dense_layout, layout_beneath, padded_layout
 from tilefuse.scheduler.analysis.siblings import common_factor, product_shape
 from tilefuse.scheduler.matmul.operands import contiguous_axis
 from tilefuse.scheduler.passes.prologues import prologue_sources
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup, Store
-from tilefuse.scheduler.segment.operands import AsWritten, Operand, Prologue, loading_axis
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Refusals, RowGroup, Store
+from tilefuse.scheduler.segment.operands import AsWritten, Gathered, Operand, Prologue, loading_axis
 from tilefuse.scheduler.sizes import SizeClass
 
 
@@ -65,6 +66,22 @@ class Products:
         cuts.groups.append(group)
         alike.append(group)
         return group
+
+    def chained(self, mma: TensorView, slot: int) -> Operand:
+        """A factor of a chain's product: computed from the scores, gathered row by row, or loaded."""
+        cuts, factor = self._cuts, mma.operands[slot]
+        if not is_matrix(mma, slot):
+            return AsWritten(mma, slot, [], is_computed=True)
+        gathered = beneath(factor, is_view)
+        if isinstance(gathered.definition, Gather) and gathered not in {*cuts.group_of, *cuts.stored}:
+            table = beneath(gathered.operands[0], is_view)
+            if table.memory is not None and self._obstacle(Gathered(mma, slot, gathered)) is None:
+                return AsWritten(mma, slot, [], is_computed=False)
+        if beneath(factor, lambda tv: tv not in cuts.group_of and is_view(tv)) in cuts.group_of:
+            cuts.after[factor] = max(
+                cuts.after[factor], cuts.cut(factor, Rejection(Reason.LoadsOperands).of(mma))
+            )
+        return self._loaded(mma, slot, None)
 
     def _adopts(self, group: MatmulGroup, mma: TensorView, common: int) -> bool:
         """Makes the product a sibling in the group, if its other factor is like theirs and ready in time."""
@@ -132,7 +149,7 @@ class Products:
         reason = Rejection(Reason.LoadsOperands).of(mma)
         if source.operands and (why := self._refused.get((mma, Feature.Prologue))):
             reason = Rejection(Reason.PrologueRefused, cause=why).of(mma)
-        for memory in dict.fromkeys(self._layouts(source)):
+        for memory in dict.fromkeys(self._layouts(source, factor)):
             operand = Operand.viewing(mma, slot, source, memory, depth)
             if (obstacle := self._obstacle(operand)) is None:
                 if source.definition is not None:
@@ -146,7 +163,7 @@ class Products:
             return self._repacked_image(mma, slot, matrix.operands[0], reason)
         return self._repacked(mma, slot, reason, depth)
 
-    def _layouts(self, source: TensorView) -> list[Strided]:
+    def _layouts(self, source: TensorView, factor: TensorView) -> list[Strided]:
         """The ways in which a tensor lies or could be stored, best first."""
         if (fixed := self._cuts.fixed_layout(source)) is not None:
             return [fixed]
@@ -154,7 +171,12 @@ class Products:
             return []
         shape, last = source.extents, source.axes.index(long_axes(source.axes)[-1])
         padded = [padded_layout(shape, source.dtype, d) for d in (axis, last)]
-        return [padded[0], dense_layout(shape, axis), padded[1]]
+        as_read = None
+        if isinstance(self._cuts.group_of.get(source), ChainGroup):  # which writes heads in any order
+            as_read = layout_beneath(
+                factor, dense_layout(factor.extents, self._cuts.innermost.get(factor)), source
+            )
+        return [*filter(None, [as_read]), padded[0], dense_layout(shape, axis), padded[1]]
 
     def _repacked_image(self, mma: TensorView, slot: int, image: TensorView, reason: Rejection) -> Operand:
         """A convolution unfolds a channels-last copy of its image: the matrix itself is never stored."""

@@ -8,19 +8,21 @@ and the reason is kept. A tensor that depends on no group is recomputed by each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Entry, MmaOp, Scores, View
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.fusion.ir.traverse import is_padded
+from tilefuse.fusion.ir.traverse import backward_slice, is_padded
 from tilefuse.scheduler.analysis.access import innermost_logical_axis, long_axes
+from tilefuse.scheduler.analysis.chains import Chain, chain_members, is_matrix
 from tilefuse.scheduler.analysis.contraction import is_matrix_product, is_on_tensor_cores
 from tilefuse.scheduler.plan import Options
 from tilefuse.scheduler.rejections import Feature, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Refusals, RowGroup
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Refusals, RowGroup
 from tilefuse.scheduler.segment.products import Products
-from tilefuse.scheduler.segment.stores import place_stores
+from tilefuse.scheduler.segment.stores import place_stores, write_outputs_in_place
 from tilefuse.scheduler.sizes import SizeClass
 
 # Bounds on one statement. The first keeps compile time linear in the size of a fusion. The second stops
@@ -44,8 +46,19 @@ def segment(
     """
     cuts = Cuts(fusion, partials)
     segmenter = _Segmenter(cuts, options, Products(cuts, sizes, refused, long), long)
-    for tv in cuts.tensors:
-        segmenter.visit(tv)
+    chains = [chain_members(tv) for tv in cuts.tensors if isinstance(tv.definition, Scores)]
+    chain_of = {tv: members for members in chains for tv in members}
+
+    def sources(tv: TensorView) -> Sequence[TensorView]:
+        """A chain is placed at once, after all that it reads."""
+        entries = (member for member in chain_of.get(tv, ()) if isinstance(member.definition, Entry))
+        return [entry.operands[0] for entry in entries] if tv in chain_of else tv.operands
+
+    for tv in backward_slice(cuts.tensors, sources=sources) if chains else cuts.tensors:
+        if tv not in chain_of:
+            segmenter.visit(tv)
+        elif tv not in cuts.group_of:
+            segmenter.visit_chain(chain_of[tv])
     place_stores(cuts)
     return cuts
 
@@ -83,6 +96,24 @@ class _Segmenter:
             self._note_refused_epilogue(tv)
         if tv in self._long and not isinstance(group, MatmulGroup):
             cuts.unsplit.append(tv)
+
+    def visit_chain(self, members: Sequence[TensorView]) -> None:
+        cuts = self._cuts
+        products = [tv for tv in members if isinstance(tv.definition, MmaOp)]
+        loaded = [(mma, slot) for mma in products for slot in (0, 1) if is_matrix(mma, slot)]
+        matrices = {Chain.matrix(*factor) for factor in loaded}
+        for tv in members:  # as if no group held them yet, for a factor may need a copy
+            cuts.after[tv] = max((cuts.after[operand] for operand in tv.operands), default=-1)
+            cuts.evaluations[tv] = (
+                cuts.evaluations_of(tv, set()) if isinstance(tv.definition, View) else frozenset([(tv, 0)])
+            )
+            if isinstance(tv.definition, Entry) and tv.operands[0] in cuts.group_of and tv not in matrices:
+                self._cut(tv.operands[0], tv, Rejection(Reason.EntersChain))
+        for mma in products:
+            cuts.factors[mma] = {slot: self._products.chained(mma, slot) for slot in (0, 1)}
+        cuts.groups.append(group := ChainGroup(len(cuts.groups)))
+        cuts.group_of.update(dict.fromkeys(members, group))
+        write_outputs_in_place(cuts, group)
 
     def _note_refused_epilogue(self, partial: TensorView) -> None:
         """Says why a long reduction of a product is split, and not part of that one's epilogue."""

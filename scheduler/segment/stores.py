@@ -7,12 +7,13 @@ from dataclasses import replace
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.ir.nodes import Gather, Pointwise, Reshape, Slice, View, is_assertion
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
 from tilefuse.scheduler.analysis.access import is_transparent, long_axes, source_of
+from tilefuse.scheduler.analysis.layouts import layout_beneath
 from tilefuse.scheduler.passes.rounding import to_round_at_cuts
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
 
 MAX_RECOMPUTED = 8  # operations that cost less than writing their result and reading it back
 MAX_STEPS = 32  # that a later, memory-bound kernel repeats without being slowed
@@ -44,6 +45,17 @@ def _write_outputs(cuts: Cuts) -> None:
         group.stores.append(Store(value, group, n, memory))
         if cuts.readable.get(value) == n and value.operands and not is_transparent(value):
             cuts.stored.setdefault(value, group.stores[-1])
+
+
+def write_outputs_in_place(cuts: Cuts, group: ChainGroup) -> None:
+    """Has a chain write the outputs that only rearrange its results, so that nothing need copy them."""
+    for n, out in cuts.outputs.items():
+        assert out.memory is not None
+        value = beneath(out.operands[0], lambda tv: is_view(tv) and cuts.group_of.get(tv) is not group)
+        is_free = cuts.group_of.get(value) is group and value not in cuts.stored and not out.memory.aliased
+        if is_free and (memory := layout_beneath(out.operands[0], out.memory, value)) is not None:
+            cuts.stored[value] = Store(value, group, n, memory)
+            group.stores.append(cuts.stored[value])
 
 
 def _write_in_place_of_temporary(cuts: Cuts, value: TensorView, output: int, memory: Strided) -> bool:
@@ -129,12 +141,18 @@ def _check_assertions_apart(cuts: Cuts) -> None:
 
 def _is_evaluated_in_full(cuts: Cuts, assertion: TensorView) -> bool:
     def ends_walk(tv: TensorView) -> bool:
-        is_partial = isinstance(tv.definition, Slice) or isinstance(cuts.group_of.get(tv), MatmulGroup)
+        is_partial = isinstance(tv.definition, Slice) or isinstance(
+            cuts.group_of.get(tv), MatmulGroup | ChainGroup
+        )
         return is_partial or tv in cuts.stored or bool(tv.reduction_axes)
 
     def is_root(tv: TensorView) -> bool:
         is_kept = tv in cuts.stored or bool(tv.reduction_axes) or tv.memory is not None
         group = cuts.group_of.get(tv.operands[0] if tv.memory else tv)
-        return is_kept and not isinstance(group, MatmulGroup) and not isinstance(tv.definition, Slice)
+        return (
+            is_kept
+            and not isinstance(group, MatmulGroup | ChainGroup)
+            and not isinstance(tv.definition, Slice)
+        )
 
     return is_root(assertion) or any(map(is_root, forward_slice([assertion], ends_walk)))

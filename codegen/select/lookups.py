@@ -1,20 +1,30 @@
-"""Finds the group of rows that a tile belongs to, from offsets in global memory."""
+"""Indices that a kernel looks up: the group of rows that a tile belongs to, and the steps that masks leave."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import refuse
-from tilefuse.codegen.kernel_ir import Apply, Assign, Body, For, FromIndex, Let, Literal, Pending
-from tilefuse.codegen.rewrite import attributed, predicated, when
+from tilefuse.codegen.kernel_ir import Apply, Assign, Body, For, FromIndex, Let, Literal, Load, Pending, Value
+from tilefuse.codegen.rewrite import (
+    attributed,
+    bound_variables,
+    predicated,
+    substitute,
+    uses,
+    walk,
+    when,
+    with_new_variables,
+)
 from tilefuse.codegen.select.values import ValueWriter, converted
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ZERO, Var
-from tilefuse.fusion.ir.nodes import broadcast_index
+from tilefuse.fusion.index.expr import ZERO, Expr, Var
+from tilefuse.fusion.ir.nodes import Element, broadcast_index
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.domain import Binding, IterDomain, TakeSteps
 from tilefuse.fusion.schedule.grouped import SplitGroups
 from tilefuse.fusion.schedule.parallel import Grid
 
@@ -34,8 +44,28 @@ def check_rows(tv: TensorView, context: Context) -> None:
             raise refuse(tv, "its rows are not those of the tile whose group it takes. Inline it there.")
 
 
+def taken_steps(owner: TensorView, axis: IterDomain) -> TakeSteps | None:
+    """The transform by which this loop skips masked steps, if it does."""
+    return next(
+        (step for step in owner.transforms if isinstance(step, TakeSteps) and step.part is axis), None
+    )
+
+
+def bind(bindings: Sequence[Binding], owner: TensorView, context: Context) -> Body:
+    def bound(value: Expr | tuple[TensorView, Element]) -> Expr | Value:
+        if isinstance(value, Expr):
+            return value
+        table, element = value
+        assert table.memory is not None
+        return Load(context.globals[table], algebra.dot(element, table.memory.strides))
+
+    return (Lookup(attributed(tuple(Let(var, bound(value)) for var, value in bindings), owner)),)
+
+
 def lookups(owner: TensorView, axis: IterDomain, context: Context) -> Body:
-    """The lookups that start each iteration of the innermost loop on which a grouped tile depends."""
+    """The lookups that start each iteration. A group's are in the innermost loop that its tile depends on."""
+    if (steps := taken_steps(owner, axis)) is not None:
+        return bind(steps.each_step, owner, context)
     for step in owner.transforms:
         if isinstance(step, SplitGroups):
             used = context.position(owner)[step.outer].vars
@@ -71,3 +101,11 @@ def _scan(owner: TensorView, split: SplitGroups, context: Context) -> Body:
         For(e, groups + 1, step),
         *(Let(var, value) for value, var in found.items()),
     )
+
+
+def in_iteration(part: Body, loop: For, iteration: Expr) -> Body:
+    """A copy of a part of the loop's body for another iteration, with that iteration's lookups."""
+    used = {name for stmt in walk(part) for name in uses(stmt)}
+    found = [stmt for stmt in loop.body if isinstance(stmt, Lookup) and stmt not in part]
+    needed = [lookup for lookup in found if not used.isdisjoint(bound_variables(lookup.body))]
+    return substitute(with_new_variables((*needed, *part)), {loop.var: iteration})
