@@ -17,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilefuse.backend import attention
 from tilefuse.backend.editing import cast, erase, evaluate, insert
-from tilefuse.backend.scores import CASTS, SOFTMAXES, Scores, find_scores, mark_remade
+from tilefuse.backend.scores import CASTS, SOFTMAXES, Scores, find_scores, mark_remade, weights_after
+from tilefuse.backend.sizes import respell_sizes
 from tilefuse.backend.values import is_reshape, shape_of, value_of
 
 aten = torch.ops.aten
@@ -36,6 +37,9 @@ def recompute_scores(joint: GraphModule, device_type: str) -> None:
             for node in (node for node in scores.nodes if node.target in SOFTMAXES):
                 _save_statistics(node, scores, _backward_nodes(joint))
         found = unsaved()
+    large = {node for scores in found for node in (*scores.nodes, *weights_after(scores))}
+    # A tensor that is asked for its size in the other pass would be saved, or written out, for that alone.
+    respell_sizes(joint.graph, lambda size, user: size.args[0] in large)
     for scores in found:
         for node in mark_remade(scores, device_type):
             if not _must_be_saved(node):

@@ -93,14 +93,14 @@ def _follow(root: Node, device_type: str, backward: Container[Node]) -> Scores |
 
 def mark_remade(scores: Scores, device_type: str) -> list[Node]:
     """Marks the scores, their masks and the copies that only lay out their operands. Returns those nodes."""
-    inside = set(scores.nodes)
+    weights = weights_after(scores)
+    inside = {*scores.nodes, *weights}
     marked = [*scores.nodes]
     for node in scores.nodes[1:]:
         marked += _mask_of(node, inside, device_type)
     if scores.nodes[0].target is aten.baddbmm.default:
         marked += _mask_of(scores.nodes[0], {*scores.nodes[0].args[1:]}, device_type)
-    weighted = [user for n in scores.readers if n.target is attention.softmax for user in _products_of(n)]
-    for product in (scores.nodes[0], *scores.readers, *weighted):
+    for product in (scores.nodes[0], *scores.readers, *(user for node in weights for user in node.users)):
         for operand in product.all_input_nodes if product.target in _PRODUCTS else ():
             while operand not in inside and (_is_view(operand) or operand.target is aten.clone.default):
                 marked += [operand] * _is_taken(operand, device_type)
@@ -110,11 +110,13 @@ def mark_remade(scores: Scores, device_type: str) -> list[Node]:
     return marked
 
 
-def _products_of(softmax: Node) -> Iterator[Node]:
-    pending = [item for item in softmax.users if item.args[1] == 0]
-    for node in pending:
-        pending += filter(_is_elementwise, node.users)
-        yield from (user for user in node.users if user.target in _PRODUCTS)
+def weights_after(scores: Scores) -> list[Node]:
+    """The first result of our own softmax, which only the forward pass reads, and the work on it."""
+    softmaxes = [reader for reader in scores.readers if reader.target is attention.softmax]
+    found = [item for softmax in softmaxes for item in softmax.users if item.args[1] == 0]
+    for node in found:
+        found += [user for user in node.users if _is_elementwise(user) and user not in found]
+    return found
 
 
 def _mask_of(reader: Node, inside: Container[Node], device_type: str) -> Iterator[Node]:

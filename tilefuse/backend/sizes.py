@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import SymInt
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from tilefuse.backend import lowerings, support
@@ -17,7 +18,14 @@ _DIVISIONS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operato
 
 
 def detach_sizes(module: GraphModule, device_type: str) -> None:
-    graph = module.graph
+    def is_left(size: Node, user: Node) -> bool:
+        return user.op == "call_function" and support.obstacle(user, device_type) is not None
+
+    respell_sizes(module.graph, is_left)
+
+
+def respell_sizes(graph: Graph, is_wanted: Callable[[Node, Node], bool]) -> None:
+    """Computes a size from the graph's inputs, for each pair of a size and its user that `is_wanted`."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if isinstance(value_of(node), SymInt)]
     known = {value_of(node).node.expr: node for node in inputs}
 
@@ -42,15 +50,11 @@ def detach_sizes(module: GraphModule, device_type: str) -> None:
     for node in list(graph.nodes):
         if lowerings.find(node, lowerings.SIZES) and isinstance(value_of(node), SymInt):
             size = value_of(node).node.expr
-            left = [
-                user
-                for user in node.users
-                if user.op == "call_function" and support.obstacle(user, device_type)
-            ]
-            if left and not size.is_Integer and can_spell(size):
+            users = [user for user in node.users if is_wanted(node, user)]
+            if users and not size.is_Integer and can_spell(size):
                 with graph.inserting_before(node):
                     spelled = spell(size)
-                for user in left:
+                for user in users:
                     user.replace_input_with(node, spelled)
 
 

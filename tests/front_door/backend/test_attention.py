@@ -105,10 +105,11 @@ def test_attention_inside_a_layer_of_pytorch_under_autocast(device, randn):
 
     def function(x):
         with torch.autocast(place(device), torch.bfloat16):
-            return layer(x, x, x, need_weights=False)[0]
+            return layer(x, x + 1, x + 1, need_weights=False)[0]
 
     x, (fast, report) = randn(2, L, 32), compiled(function, device)
-    torch.testing.assert_close(fast(x), function(x), atol=2e-2, rtol=2e-2)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), function(x), atol=2e-2, rtol=2e-2)
     assert not left(report) and report.graphs[0].taken["tilefuse_backend.attention_softmax"] == 1
 
 
@@ -162,6 +163,11 @@ def test_written_out_attention_saves_no_scores(device, qkv, function):
     assert "aten._softmax_backward_data" not in report.graphs[1].taken
     read = [x.shape for x in report.graphs[1].regions[0].examples]
     assert max(math.prod(shape) for shape in read if S in shape) == 2 * 2 * S * 16  # K is not repeated
+
+
+def test_dynamic_sizes_keep_no_scores_alive(device, qkv):
+    report = check(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, qkv(), device, dynamic=True)
+    assert not square_operands(report) and len(report.graphs[0].regions[0].definition.results) == 3
 
 
 def test_huge_scores_are_the_same_in_both_passes(device, qkv):
