@@ -21,6 +21,7 @@ class Options:
     params: MatmulParams | None = None
     schedule: Callable[[Fusion], object] | None = None
     fuse: Literal["auto", "always", "never"] = "auto"
+    forms_chains: bool = True
     allow_tf32: bool = False
     keeps_names: bool = True  # or else kernels number their tensors, so that more programs share them
 

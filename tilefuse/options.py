@@ -55,7 +55,10 @@ class Options:
         return dataclasses.replace(self, **changes) if changes else self
 
     def for_planner(self, *, keeps_names: bool) -> plan.Options:
-        return plan.Options(self.params, self.schedule, self.fuse, bool(self.allow_tf32), keeps_names)
+        forms_chains = self.fuse != "never" and self.schedule is None
+        return plan.Options(
+            self.params, self.schedule, self.fuse, forms_chains, bool(self.allow_tf32), keeps_names
+        )
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -15,7 +15,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Number
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule import inlining
-from tilefuse.fusion.schedule.domain import IterDomain, Position
+from tilefuse.fusion.schedule.domain import IterDomain, Position, TakeSteps
 from tilefuse.fusion.schedule.parallel import MemoryType
 
 if TYPE_CHECKING:
@@ -47,6 +47,10 @@ class Context:
         self.derived: dict[Var, Expr] = {}
         self.names: dict[Expr, str] = {}  # for the index expressions that deserve a variable
         self._positions: dict[TensorView, Position] = {}
+        steps = (
+            step for tv in self.placement.tensors for step in tv.transforms if isinstance(step, TakeSteps)
+        )
+        self.masks = {mask for step in steps for mask in step.settled}
         self.settled: Mapping[TensorView, Number] = {}  # masks, while the code for whole steps is selected
         self.may_be_empty: set[TensorView] = set()  # reductions whose loops were shortened
         self.implied: dict[tuple[TensorView, IterDomain], Expr] = {}  # what a shortened loop makes true

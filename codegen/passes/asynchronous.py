@@ -7,11 +7,12 @@ from functools import partial
 
 from tilefuse.codegen import ptx
 from tilefuse.codegen.analysis.context import Context
-from tilefuse.codegen.kernel_ir import Body, Buffer, Call, For, Stmt
+from tilefuse.codegen.kernel_ir import Body, Buffer, Call, For, Stmt, Store
 from tilefuse.codegen.passes.rings import BarrierRing, Ring
 from tilefuse.codegen.passes.synchronize import Consume, Produce, ring_steps
 from tilefuse.codegen.rewrite import attributed, map_bodies, uses, walk
 from tilefuse.codegen.select.mma import pins
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.parallel import MemoryType
@@ -109,6 +110,10 @@ class _Scope:
             ring for ring in self._context.rings if ring in last.rings and isinstance(ring, BarrierRing)
         ]
         if last.is_overlapped:
+            stores = [stmt.buffer for stmt in walk(self._result[-1:]) if isinstance(stmt, Store)]
+            self._result += pins(
+                b for b in stores[-1:] if b.memory is MemoryType.Local and b.dtype is DataType.Float
+            )
             self._result += [Consume(ring, "wait") for ring in watched[-1:]]
         accumulators = [tv for batch in done for tv in batch.accumulators]
         settled = pins(self._context.on_chip[tv].buffer for tv in accumulators)

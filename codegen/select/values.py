@@ -25,7 +25,7 @@ from tilefuse.codegen.kernel_ir import (
 from tilefuse.codegen.rewrite import predicated, when
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import FALSE, TRUE, Expr, Var
+from tilefuse.fusion.index.expr import FALSE, TRUE, UNBOUNDED, And, Expr, Less, Or, Var
 from tilefuse.fusion.ir.nodes import (
     Assertion,
     Constant,
@@ -43,7 +43,7 @@ from tilefuse.fusion.ir.nodes import (
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, is_view, resolve
 from tilefuse.fusion.schedule.domain import Position
-from tilefuse.fusion.schedule.parallel import MemoryType
+from tilefuse.fusion.schedule.parallel import Loop, MemoryType, Tile
 
 # Asks for operands by yielding them, so that a long chain of ops needs no deep recursion.
 Recipe: TypeAlias = "Generator[tuple[TensorView, Element, Expr], Value, Value]"
@@ -210,6 +210,8 @@ class ValueWriter:
         match tv.definition:
             case Constant(number):
                 return Literal(number, compute)
+            case Iota(position) if tv in self.context.masks:
+                return FromIndex(self._against_limits(position(index)[0]), compute)
             case Iota(position):
                 return FromIndex(position(index)[0], compute)
             case CopyOp(_, (operand,)):
@@ -250,6 +252,24 @@ class ValueWriter:
                     return self._bind(tv, Apply("unfused_sub", (args[0], right), compute))
                 return self._bind(tv, Apply(function, tuple(args), compute))
         raise AssertionError(f"{tv.name} has no elementwise definition")
+
+    def _against_limits(self, mask: Expr) -> Expr:
+        """The mask, with a name for the part of each comparison that is the same for all registers.
+
+        Each register then compares a constant with it, in one instruction.
+        """
+        if isinstance(mask, And | Or):
+            return algebra.rebuild(mask, [self._against_limits(part) for part in mask.args])
+        target = self.target
+        unrolled = [
+            axis.var for axis in target.loop if target.parallel_type(axis) in (Loop.Unroll, Tile.Vectorize)
+        ]
+        affine = algebra.linear(mask.b - mask.a, unrolled) if isinstance(mask, Less) else None
+        if affine is None or not affine[0].args:
+            return mask
+        limit = Var("limit", lo=-UNBOUNDED)
+        self.statements.append(Let(limit, affine[0]))
+        return algebra.less(affine[0] - (mask.args[1] - mask.args[0]), limit)
 
     def _gather(self, tv: TensorView, op: Gather, index: Element, predicate: Expr) -> Recipe:
         table, indices = op.operands

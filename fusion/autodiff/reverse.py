@@ -52,10 +52,14 @@ def gradients(
     tape: Tape,
     seeds: Sequence[tuple[TensorView, TensorView]],
     wanted: Collection[TensorView],
+    constant: Collection[TensorView] = (),
 ) -> dict[TensorView, TensorView]:
-    """The gradients of the `wanted` inputs. `seeds` pairs results with their cotangents."""
+    """The gradients of the `wanted` inputs. `seeds` pairs results with their cotangents.
+
+    None flows through the `constant` tensors, whose own is known to be zero.
+    """
     forward = fusion.tensors
-    active = {*wanted, *forward_slice(wanted)}
+    active = {*wanted, *forward_slice(wanted)}.difference(constant)
     names = _op_names(forward, tape)
     pending: dict[TensorView, list[TensorView]] = {}
     for result, cotangent in seeds:

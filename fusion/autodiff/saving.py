@@ -29,12 +29,17 @@ def _product_operands(tensors: Collection[TensorView]) -> set[TensorView]:
 
 
 def saved_tensors(
-    fusion: Fusion, results: Sequence[TensorView], gradients: Collection[TensorView], sizes: Mapping[Var, int]
+    fusion: Fusion,
+    results: Sequence[TensorView],
+    gradients: Collection[TensorView],
+    scores: Collection[TensorView],
+    sizes: Mapping[Var, int],
 ) -> list[TensorView]:
     """The fewest bytes from which backward follows without repeating a reduction or a product.
 
     Inputs and results count half, since they are written anyway. So is an operand of a product, and if the
     backward pass loads it too, it is never computed again. Of equal choices, the latest is taken.
+    The `scores` of attention, and the work on them, are always computed again.
     """
     forward = set(backward_slice(results))
     needed = set(backward_slice(gradients))
@@ -50,6 +55,9 @@ def saved_tensors(
             continue
         flow.add_edges_from(((x, "read"), (tv, "made")) for x in tv.operands)
         flow.add_edge((tv, "made"), (tv, "read"))
+        if tv in scores and tv not in given:
+            depths[tv] = 0
+            continue
         if tv in given or not (isinstance(tv.definition, View) or tv.from_scalars):
             flow.edges[(tv, "made"), (tv, "read")]["capacity"] = (
                 math.prod(algebra.evaluate(extent, sizes) for extent in tv.extents)

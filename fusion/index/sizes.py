@@ -60,9 +60,11 @@ class Sizes:
 
     def expand(self, e: Expr) -> Expr:
         """The expression in the inputs' own sizes, with each derived one replaced by its definition."""
+        e = self.resolve(e)
         for var, definition in reversed(self.derived.items()):
-            e = algebra.substitute(e, {var: definition}) if var in e.vars else e
-        return self.resolve(e)
+            if isinstance(name := self.resolve(var), Var) and name in e.vars:
+                e = algebra.substitute(e, {name: self.resolve(definition)})
+        return e
 
     def hint(self, e: Index) -> int | None:
         """The value for the traced inputs, if there are any. Leaves no guard."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import CopyOp, MmaOp, Reduction, Scores, decay_of, spans
+from tilefuse.fusion.ir.nodes import CopyOp, MmaOp, Pointwise, Reduction, Scores, decay_of, spans
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import beneath, forward_slice, is_view
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.masks import find_masks, skip_masked
 from tilefuse.fusion.schedule.parallel import MemoryType
@@ -50,6 +50,7 @@ def schedule(fusion: Fusion, config: Config) -> None:
     tile = _tile_outputs(chain, config)
     step = _stream(chain, tile, config)
     held = [*_hold_in_step(chain, step, config), *cache_side_inputs(chain, *side_inputs[:2], tile, step)]
+    held += _hold_row_values(chain, tile)
     vectors = [stage_vector(chain, tv, step, config) for tv in side_inputs[2]]
     k_steps = {}
     for tv in (*chain.totals, *held):
@@ -138,21 +139,30 @@ def _hold_in_step(chain: Chain, step: IterDomain, config: Config) -> list[Tensor
     return held
 
 
+def _hold_row_values(chain: Chain, tile: IterDomain) -> list[TensorView]:
+    """Places the last steps that a row needs only once, such as the reciprocal of its sum."""
+    outputs = chain.fusion.outputs
+    epilogue = backward_slice(
+        outputs, lambda tv: bool(tv.reduction_axes) or tv.window is not None or tv in chain.entries
+    )
+    steps = (
+        tv for tv in epilogue if isinstance(tv.definition, Pointwise) and len(tv.axes) == len(chain.frame)
+    )
+    wide = (tv for tv in steps if spans(tv, -1) and chain.streams_columns)
+    values = dict.fromkeys(
+        beneath(x, is_view) for tv in wide for x in tv.operands if spans(x, -2) and not spans(x, -1)
+    )
+    held = [tv for tv in values if isinstance(tv.definition, Pointwise) and tv in epilogue]
+    for tv in held:
+        tv.inline_at(chain.reader_of(tv, outputs), tile)
+    return held
+
+
 def _tile_axes(tv: TensorView) -> list[IterDomain]:
     """The rows that the tensor has in one tile, then any features, then any columns of a step."""
     assert tv.window is not None
-    inside = [*tv.window.box, *tv.own_loops[-1:]]
-    return list(
-        dict.fromkeys(
-            inside
-            if tv.logical[-1].is_reduction and tv.own_loops[-1].extent.lo > 1 and not _counts_steps(tv)
-            else tv.window.box
-        )
-    )
-
-
-def _counts_steps(tv: TensorView) -> bool:
-    return isinstance(tv.operands[0].definition, Reduction)
+    has_columns = tv.logical[-1].is_reduction and not isinstance(tv.operands[0].definition, Reduction)
+    return [*tv.window.box, *tv.reduced_loops[-1:] * has_columns]
 
 
 def _distribute(tv: TensorView, config: Config, axes: Sequence[IterDomain] = ()) -> list[IterDomain]:

@@ -17,7 +17,7 @@ result is stored or summed over a batch, as for the gradient of a bias, the colu
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -38,9 +38,9 @@ from tilefuse.fusion.ir.nodes import (
     function_of,
 )
 from tilefuse.fusion.ir.rewrite import Rewriter
-from tilefuse.fusion.ir.scalars import COMPARISONS, EXPONENTIALS
+from tilefuse.fusion.ir.scalars import COMPARISONS, CONVERSIONS, EXPONENTIALS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, forward_slice, is_view
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.scheduler.analysis.access import evaluate, is_transparent, volume
 from tilefuse.scheduler.analysis.online_reductions import exponential_form, waiting
@@ -71,7 +71,7 @@ class _Decision:
 
 def form_chains(fusion: Fusion, options: Options) -> Fusion | Sized[_Decision]:
     finder = ChainFinder(fusion, options)
-    return Sized(finder.decide, finder.apply) if finder.products and options.fuse != "never" else fusion
+    return Sized(finder.decide, finder.apply) if finder.products and options.forms_chains else fusion
 
 
 class ChainFinder:
@@ -79,7 +79,7 @@ class ChainFinder:
         self._fusion, self._options = fusion, options
         self.products = {tv: depth.extent for tv in fusion.mmas if (depth := depth_of(tv)) is not None}
         self.space = cache(ScoreSpace)
-        self._is_followed = cache(_is_followed)
+        self.is_followed = cache(_is_followed)
 
     def decide(self, sizes: Mapping[Var, int]) -> _Decision:
         """Chains the scores that are exponentiated, and any others where the cost model finds that faster."""
@@ -98,7 +98,7 @@ class ChainFinder:
                 if evaluate(e, sizes) <= MAX_FEATURES and _streamed(space, sink)
             }
             short.update(sums.values())
-            if sums and space.applies(EXPONENTIALS):
+            if space.applies(EXPONENTIALS) and (sums or _meets_scores(tv, space.places)):
                 softmaxes.append(tv)
                 claimed.update(space.sinks)
             elif (
@@ -118,7 +118,7 @@ class ChainFinder:
 
     def _may_pay(self, scores: TensorView, sizes: Mapping[Var, int]) -> bool:
         """A quick test that spares most products the search for their places."""
-        has_product, has_exponential = self._is_followed(scores)
+        has_product, has_exponential = self.is_followed(scores)
         is_large = is_worth_a_chain(self._fusion.gpu, evaluate(volume(scores.axes), sizes))
         return has_product and (has_exponential or is_large or self._options.fuse == "always")
 
@@ -154,8 +154,24 @@ def _is_followed(scores: TensorView) -> tuple[bool, bool]:
     """Whether a product, and whether an exponential, comes soon after these scores."""
     count = itertools.count()
     found = forward_slice([scores], lambda tv: bool(tv.reduction_axes) or next(count) > MAX_TENSORS)
-    has_product = any(isinstance(tv.definition, MmaOp) for tv in found)
+    has_product = any(isinstance(tv.definition, MmaOp) for tv in found) or _meets_scores(scores, found)
     return has_product, any(function_of(tv) in EXPONENTIALS for tv in found)
+
+
+def _meets_scores(scores: TensorView, followers: Collection[TensorView]) -> bool:
+    """Whether exponentials of the scores multiply a second product, as in the gradient of a bias alone."""
+    exponentials = [tv for tv in followers if function_of(tv) in EXPONENTIALS]
+    weighted = (
+        tv
+        for tv in forward_slice(exponentials, lambda tv: bool(tv.reduction_axes))
+        if function_of(tv) == "mul"
+    )
+    others = (beneath(x, _shifts_or_moves) for tv in weighted for x in tv.operands)
+    return any(other is not scores and depth_of(other) is not None for other in others)
+
+
+def _shifts_or_moves(tv: TensorView) -> bool:
+    return is_view(tv) or function_of(tv) in ("sub", *CONVERSIONS)
 
 
 def _streamed(space: ScoreSpace, sink: TensorView) -> tuple[IterDomain, ...]:
@@ -197,7 +213,7 @@ class _Sweeps:
             ):
                 own.append(sweep)
         for tv in space.escapes():
-            if tv not in self.of:
+            if tv not in self.of and space.covers(tv):
                 _Sweep(self, space, ()).take(tv)
         for sweep in own:
             for tv in filter(sweep.follows, space.places):
@@ -233,6 +249,7 @@ class _Sweep(Frame):
         self._sweeps, self.space = sweeps, space
         self._inputs: dict[TensorView, TensorView] = {}
         self._sinks: set[TensorView] = set()  # that later work can read
+        self._values: list[TensorView] = []
         self._rebuilt = 0
         self._keeps_casts = space.applies(COMPARISONS)
         self.leaves: list[TensorView] = []
@@ -287,7 +304,7 @@ class _Sweep(Frame):
         if is_product and self.axes[-2].var in variables(factor_element(tv, 1 - place.slot, place.index)):
             return False
         value = self._sink(tv) if tv in space.sinks else self.at(tv, space.element(tv))
-        members = backward_slice([value, *self.exits.values()])
+        members = backward_slice([value, *self._values])
         olds = {new: old for old, new in self._inputs.items()}
         leaves = [olds[x] for x in members if x in olds]
         if not self._fits(members) or self._sweeps.would_wait(leaves, self):
@@ -300,6 +317,7 @@ class _Sweep(Frame):
         if tv in space.sinks and not rest:
             self.built[tv, space.element(tv)] = value
             self._sinks.add(tv)
+        self._values.append(value)
         self.exits[tv], self.leaves, self._sweeps.of[tv] = self._exit(tv, value, rest), leaves, self
         return True
 
@@ -316,6 +334,8 @@ class _Sweep(Frame):
         totals = [tv for tv in members if tv.reduction_axes and not isinstance(tv.definition, Scores)]
         sums = [tv for tv in totals if isinstance(tv.definition, WeightedSum)]
         least = 1 if self.axes[-1] in self.streamed else 2  # a matmul's kernel stores the work on one product
+        if least > 1 and self.axes[-2].is_broadcast:  # one row of scores is small
+            return False
         if not least <= scores <= MAX_SCORES or len(totals) > MAX_TOTALS or len(sums) > MAX_SCORES:
             return False
         if len(sums) > 1 and not all(tv.extents[-1] in self._sweeps.decision.narrow for tv in sums):

@@ -6,13 +6,22 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Element, Entry, Reduction, Squeeze, WeightedSum, broadcast_index
+from tilefuse.fusion.ir.nodes import (
+    Element,
+    Pointwise,
+    Reduction,
+    Squeeze,
+    WeightedSum,
+    broadcast_index,
+    spans,
+)
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
-from tilefuse.fusion.ir.traverse import own_element
+from tilefuse.fusion.ir.traverse import forward_slice, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.target.gpu import Gpu
 from tilefuse.scheduler.analysis.access import volume
@@ -28,16 +37,25 @@ class _Reframed(Frame):
     """Rebuilds a chain, which is in canonical form already, on other axes."""
 
     def __init__(
-        self, new: Rewriter, axes: Sequence[IterDomain], streamed: Collection[IterDomain], inside: Expr = TRUE
+        self,
+        old: Chain,
+        new: Rewriter,
+        axes: Sequence[IterDomain],
+        streamed: Collection[IterDomain],
+        inside: Expr = TRUE,
     ) -> None:
         super().__init__(new.fusion, axes, streamed, inside)
-        self._new = new
+        # Work on a vector, such as a divisor's reciprocal, becomes part of an entry. It is then done once.
+        followers = set(forward_slice(old.scores))
+        floats = (tv for tv in old.in_steps if tv not in followers and isinstance(tv.definition, Pointwise))
+        vectors = (tv for tv in floats if tv.dtype.kind is Kind.Float and spans(tv, -1) != spans(tv, -2))
+        self._new, self._given = new, {*old.entries, *vectors}
 
     def outer(self, tv: TensorView) -> TensorView:
         return tv if tv.fusion is self.fusion else self._new[tv]
 
     def rebuilds(self, tv: TensorView, index: Element) -> bool:
-        return not isinstance(tv.definition, Entry)
+        return tv not in self._given and tv.fusion is not self.fusion
 
     def total(self, tv: TensorView, position: Element) -> TensorView:
         """Rebuilds a sink, for a position in the old frame."""
@@ -71,7 +89,10 @@ def pad_columns(chain: Fusion, step: int) -> Fusion:
         IterDomain(algebra.ceildiv(columns, step) * step if old.streams_columns else columns),
     ]
     streamed = [*(axes[d] for d in old.streamed), *axes[-1:] * old.streams_columns]
-    frame, position = _Reframed(new, axes, streamed, algebra.less(axes[-1].index, columns)), own_element(axes)
+    frame, position = (
+        _Reframed(old, new, axes, streamed, algebra.less(axes[-1].index, columns)),
+        own_element(axes),
+    )
     for total in sorted(old.totals, key=lambda tv: tv.serial):
         frame.total(total, position)
     for out in chain.outputs:
@@ -110,7 +131,7 @@ def split_columns(chain: Fusion, rows_per_tile: int, step: int, *, packs_rows: b
     )
     inside = algebra.all_of([algebra.less(row.index, rows), algebra.less(position[-1], columns)])
     streamed = [*(batch[d] for d in old.streamed), column]
-    frame = _Reframed(new, [part, *batch.values(), row, column], streamed, inside)
+    frame = _Reframed(old, new, [part, *batch.values(), row, column], streamed, inside)
 
     totals = sorted(old.totals, key=lambda tv: tv.serial)
     forms = {total: form for total in totals if (form := exponential_form(total)) is not None}
@@ -135,7 +156,7 @@ def split_columns(chain: Fusion, rows_per_tile: int, step: int, *, packs_rows: b
     for out in chain.outputs:
         if (merging := frames.get(width := out.extents[-1])) is None:
             axes = [*map(IterDomain, (*out.extents, part.extent))]
-            frames[width] = merging = _Reframed(second, axes, axes[-1:])
+            frames[width] = merging = _Reframed(old, second, axes, axes[-1:])
             *place, feature, which = own_element(axes)
             source = (
                 which,

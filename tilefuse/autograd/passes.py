@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tilefuse.arguments import Argument, Scalar, TensorSpec, describe, map_leaves
+from tilefuse.autograd.chains import Softmaxes
 from tilefuse.compiler import InternalError
 from tilefuse.dispatch import Dispatcher
 from tilefuse.fusion import ops
@@ -30,6 +31,7 @@ from tilefuse.program import Program
 from tilefuse.reproducer import add_reproducer
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View
+from tilefuse.scheduler import plan
 from tilefuse.scheduler.passes.rounding import to_round
 from tilefuse.specialization import Specialization
 from tilefuse.trace_cache import Traces
@@ -118,6 +120,10 @@ class Pass(Source):
         for old, new in axes:
             is_equal = fusion.sizes.unify(new, algebra.substitute(old, symbols))
             assert is_equal, "a pass gets the shapes that its trace has bound"
+        for var, definition in self.sizes.derived.items():  # passes look for sizes that differ by a constant
+            is_shifted = len(definition.vars) == 1 and not (definition - next(iter(definition.vars))).vars
+            if is_shifted and (self._resolve(var).vars | self._resolve(definition).vars) <= symbols.keys():
+                fusion.sizes.unify(sizes[var], fusion.sizes.extent(algebra.substitute(definition, sizes)))
         copies = Rewriter(self.results[0].fusion, sizes, into=fusion)
         copies.known = known
         for tv in self._tensors:
@@ -152,6 +158,13 @@ def _strongly(_: str, value: Any) -> Any:
     return value
 
 
+class _SlicedOptions(Options):
+    """The slices' products share operands, and in one kernel they would all be held. So only chains fuse."""
+
+    def for_planner(self, *, keeps_names: bool) -> plan.Options:
+        return replace(super().for_planner(keeps_names=keeps_names), fuse="never")
+
+
 class Backward:
     """The backward pass for the results that have a cotangent."""
 
@@ -173,8 +186,8 @@ class Backward:
         # A gradient lies in memory as its input does, or PyTorch would copy it.
         orders = [memory.order if (memory := joint.inputs[n].memory) else None for n in self.positions]
         options = replace(joint.options, params=None, schedule=None)
-        if joint.is_sliced:  # the slices' products share operands, and in one kernel they would all be held
-            options = replace(options, fuse="never")
+        if joint.is_sliced:
+            options = _SlicedOptions(**vars(options))
         leaves = [*seeds, *(joint.kept[n] for n in self.reads)]
         name = f"{joint.fusion.name}_backward"
         # The forward pass has made every check of the data.
@@ -205,13 +218,17 @@ class Joint(Trace):
             if self.sources[n]
         }
         seeds = [(results[n], cotangent) for n, cotangent in self.cotangents.items()]
-        found = gradients(fusion, tape, seeds, set().union(*self.sources))
+        planning = options.for_planner(keeps_names=True)
+        softmaxes = Softmaxes(fusion, results, planning)
+        found = gradients(fusion, tape, seeds, set().union(*self.sources), softmaxes.idle_shifts)
+        if softmaxes.spaces:
+            Softmaxes(fusion, [*results, *found.values()], planning).reassociate()
         sliced: list[set[TensorView]] = []
         saved: list[TensorView] = []
         self._saved_at: Callable[[Mapping[Var, int]], list[TensorView]] | None = None
         if found and options.schedule is None:  # a schedule by hand is for the fusion as it was written
             sliced = slice_logits(fusion, tape, results, found)
-            self._saved_at = partial(saved_tensors, fusion, results, list(found.values()))
+            self._saved_at = partial(saved_tensors, fusion, results, list(found.values()), softmaxes.tiles)
             saved = self._saved_at(fusion.sizes.hints)
         self._saved = saved
         # Rounding is decided for both passes at once, so that they agree on each value that both compute.
