@@ -89,18 +89,15 @@ class Chain:
 
     @cached_property
     def _side_inputs(self) -> list[TensorView]:
-        """The entries that even a step that no mask touches reads."""
-        masks = {mask.tv for mask in find_masks(self.totals)} if self.streams_columns else set()
-        terms = [total.operands[0] for total in self.totals] or self.fusion.outputs
-        read = backward_slice(
-            terms, lambda tv: tv in masks or isinstance(tv.definition, Scores | Entry | SoFar)
-        )
-        return [tv for tv in read if isinstance(tv.definition, Entry) and tv not in masks]
+        return [tv for tv in self.in_steps if isinstance(tv.definition, Entry) and long_axes(tv.axes)]
 
     @property
     def side_tiles(self) -> list[TensorView]:
-        """The inputs with a value for each score, such as a bias."""
-        loads = (tv for tv in self._side_inputs if beneath(tv, is_view).memory is not None)
+        """The float inputs with a value for each score, such as a bias. A mask is left out: few steps read it."""
+        masks = {mask.tv for mask in find_masks(self.totals)} if self.streams_columns else set()
+        loads = (
+            tv for tv in self._side_inputs if beneath(tv, is_view).memory is not None and tv not in masks
+        )
         return [tv for tv in loads if spans(tv, -2) and spans(tv, -1) and tv.dtype.kind is Kind.Float]
 
     @property
@@ -109,9 +106,8 @@ class Chain:
 
     @property
     def row_vectors(self) -> list[TensorView]:
-        """The entries that are the same in every step."""
-        entries = (tv for tv in self.in_steps if isinstance(tv.definition, Entry) and long_axes(tv.axes))
-        return [tv for tv in entries if not any(spans(tv, d) for d in (*self.streamed, -1))]
+        """The inputs that are the same in every step."""
+        return [tv for tv in self._side_inputs if not any(spans(tv, d) for d in (*self.streamed, -1))]
 
     @cached_property
     def packable(self) -> list[int]:

@@ -20,6 +20,7 @@ from tilefuse.scheduler.analysis.chains import Chain
 from tilefuse.scheduler.analysis.score_space import MAX_FEATURES
 from tilefuse.scheduler.analysis.specialize import Specializer
 from tilefuse.scheduler.chain.config import Config, Problem, candidates, padded_features
+from tilefuse.scheduler.chain.merge import schedule_merge
 from tilefuse.scheduler.chain.recipe import kernel_name, schedule
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.passes.columns import pad_columns, split_columns
@@ -104,7 +105,9 @@ class ChainScheduler(Scheduler[Config]):
                 self.segment, choice.rows, choice.columns, packs_rows=choice.packs_rows
             )
             outputs = tuple(range(len(rest.outputs)))
-            second = SecondStage(checked("split_columns", rest), outputs, Rejection(Reason.SplitColumns))
+            is_alike = len({out.extents for out in checked("split_columns", rest).outputs}) == 1
+            merging = KernelPlan(rest, schedule_merge, None) if is_alike else rest
+            second = SecondStage(merging, outputs, Rejection(Reason.SplitColumns))
         else:
             first = checked("pad_columns", pad_columns(self.segment, choice.columns))
         if choice.has_table:

@@ -57,10 +57,9 @@ def _rivals(fusion: Fusion) -> Iterator[tuple[Var, Var]]:
                         yield own, other
     # A slice may undo a concatenation, as when a softmax over scores and a sink drops the sink again.
     for var in fusion.sizes.derived if families else ():
-        if isinstance(own := fusion.sizes.resolve(var), Var) and isinstance(
-            whole := fusion.sizes.expand(var), Var
-        ):
-            yield whole, own
+        name, whole = fusion.sizes.resolve(var), fusion.sizes.expand(var)
+        if isinstance(name, Var) and isinstance(whole, Var):
+            yield whole, name
     # Of `A * B == C * D`, as after two tensors are flattened, tracing keeps both sides.
     resolve = fusion.sizes.resolve
     for guard in fusion.sizes.guards if families else ():
