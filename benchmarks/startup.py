@@ -187,7 +187,7 @@ def lengths_row():
 
         return call
 
-    # All that tilefuse does for a call whose sizes are new. PyTorch's attention also plans for each length.
+    # All that tilefuse does for a call whose sizes are new.
     Dispatcher._bind, Dispatcher._prepare = clocked(Dispatcher._bind), clocked(Dispatcher._prepare)
     tensor_maps.encode = clocked(tensor_maps.encode)
     with torch.device("cuda"):

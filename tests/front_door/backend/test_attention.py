@@ -65,10 +65,10 @@ def test_sdpa_saves_its_operands_its_output_and_two_numbers_a_row(device, qkv):
     def function(q, k, v):
         return sdpa(q, k, v, is_causal=True, enable_gqa=True)
 
-    report = check(function, qkv(heads=4), device)
+    q, k, _ = qkv(heads=4)  # with one head size, PyTorch has a kernel that keeps the query's strides
+    saved, inputs = [], [x.requires_grad_() for x in (q, k, k.cos())]
+    report = check(function, inputs, device)
     assert not left(report) and [len(graph.regions) for graph in report.graphs] == [1, 1]
-    saved, inputs = [], [x.requires_grad_() for x in qkv(heads=4)]
-    inputs[2] = inputs[1] * 2  # with one head size, PyTorch has a kernel that keeps the query's strides
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         out = compiled(function, device)[0](*inputs)
     assert out.stride() == function(*inputs).stride() == inputs[0].stride()
@@ -166,7 +166,9 @@ def test_written_out_attention_saves_no_scores(device, qkv, function):
 
 
 def test_dynamic_sizes_keep_no_scores_alive(device, qkv):
-    report = check(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, qkv(), device, dynamic=True)
+    report = check(
+        lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, [x[0] for x in qkv()], device, dynamic=True
+    )
     assert not square_operands(report) and len(report.graphs[0].regions[0].definition.results) == 3
 
 
