@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tilefuse.fusion.index import algebra
+from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Pivot, Scores, spans
 from tilefuse.fusion.ir.tensor import TensorView
+from tilefuse.fusion.schedule.domain import TakeSteps
 from tilefuse.scheduler.plan import KernelPlan, Plan, Slot, Step, Temporary
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
 
@@ -71,7 +74,7 @@ _REASONS = {
     Reason.OverwritesInput: "{name} overwrites an input whose old values are still needed",
     Reason.ParallelSplitK: "K is split in {limit} parallel parts, which the next kernel adds up",
     Reason.PartialResults: "each tile leaves partial results to be reduced",
-    Reason.SplitColumns: "too few tiles would fill the card, so blocks share the keys, and the next kernel merges them",
+    Reason.SplitColumns: "there are few rows, so blocks share the columns, and the next kernel merges them",
     Reason.MaskTable: "the next kernel visits only the tiles that this table of its mask lists",
 }
 
@@ -90,7 +93,24 @@ def in_words(rejection: Rejection) -> str:
 
 def fused_work(step: Step) -> list[str]:
     """What the kernel does beyond a matmul and a pointwise epilogue, and why."""
-    return [f"{_FEATURES[feature]}, because {_REASONS[reason]}" for feature, reason in step.fused]
+    features = [f"{_FEATURES[feature]}, because {_REASONS[reason]}" for feature, reason in step.fused]
+    return [*features, *_chained_work(step.fusion)]
+
+
+def _chained_work(scheduled: Fusion) -> Iterator[str]:
+    for tv in scheduled.mmas:
+        if isinstance(tv.definition, Scores):
+            where = f" ({tv.location})" * (tv.location is not None)
+            yield f"scores{where} that are computed tile by tile, and never stored"
+    if any(isinstance(tv.definition, Pivot) for tv in scheduled.tensors):
+        yield "an online softmax, whose sums follow a running maximum"
+    for steps in dict.fromkeys(
+        s for tv in scheduled.tensors for s in tv.transforms if isinstance(s, TakeSteps)
+    ):
+        if steps.tables:
+            yield "a mask, with a table of the tiles to visit, and of those that need no masking"
+        elif any(spans(mask, -2) for mask in steps.settled):
+            yield "a mask of positions, from which follow the tiles to visit, and those that need no masking"
 
 
 def explain(plan: Plan) -> str:
@@ -106,7 +126,7 @@ def explain(plan: Plan) -> str:
         )
         count = len(step.inputs)
         lines.append(
-            f"   reads  {_listed(step, (each for each in step.operands[:count] if each[0].consumers))}"
+            f"   reads  {_listed(step, (each for each in step.operands[:count] if _is_read(each[0])))}"
         )
         lines.append(f"   writes {_listed(step, step.operands[count:])}")
         if step.kernel.params is not None:
@@ -114,6 +134,11 @@ def explain(plan: Plan) -> str:
         lines += [f"   fused: {work}" for work in fused_work(step)]
         lines += [f"   cut: {in_words(cut)}" for cut in step.cuts]
     return "\n".join(lines)
+
+
+def _is_read(tv: TensorView) -> bool:
+    steps = (step for other in tv.fusion.tensors for step in other.transforms if isinstance(step, TakeSteps))
+    return bool(tv.consumers) or any(tv in step.tables for step in steps)
 
 
 def _listed(step: Step, operands: Iterable[tuple[TensorView, Slot, str]]) -> str:

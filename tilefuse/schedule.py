@@ -5,10 +5,14 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Copy
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.halo import cache_with_halo
+from tilefuse.fusion.schedule.masks import skip_masked
 from tilefuse.fusion.schedule.parallel import MemoryType, ParallelType, Role
 from tilefuse.fusion.schedule.primitives import circular_buffer, recompute
 from tilefuse.fusion.target.gpu import resident_clusters
 from tilefuse.fusion.target.layouts import fragment
+from tilefuse.scheduler.passes.chains import as_chain
+from tilefuse.scheduler.passes.columns import pad_columns
+from tilefuse.scheduler.passes.online import make_online
 
 __all__ = [
     "Copy",
@@ -17,10 +21,14 @@ __all__ = [
     "MemoryType",
     "ParallelType",
     "Role",
+    "as_chain",
     "cache_with_halo",
     "circular_buffer",
     "fragment",
+    "make_online",
     "minimum",
+    "pad_columns",
     "recompute",
     "resident_clusters",
+    "skip_masked",
 ]

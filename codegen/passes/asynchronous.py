@@ -110,7 +110,11 @@ class _Scope:
             ring for ring in self._context.rings if ring in last.rings and isinstance(ring, BarrierRing)
         ]
         if last.is_overlapped:
-            stores = [stmt.buffer for stmt in walk(self._result[-1:]) if isinstance(stmt, Store)]
+            stores = [
+                s.buffer
+                for s in walk(self._result[-1:])
+                if isinstance(s, Store) and s.buffer in self._tensors
+            ]
             self._result += pins(
                 b for b in stores[-1:] if b.memory is MemoryType.Local and b.dtype is DataType.Float
             )

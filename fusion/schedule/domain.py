@@ -211,6 +211,10 @@ class TakeSteps:
     def outputs(self) -> tuple[IterDomain, ...]:
         return (self.part,)
 
+    @property
+    def tables(self) -> list[TensorView]:
+        return [value[0] for _, value in (*self.before_loop, *self.each_step) if not isinstance(value, Expr)]
+
     def backward(self, at: Position) -> tuple[Expr, ...]:
         return (ZERO if self.whole.is_broadcast else self.step,)
 

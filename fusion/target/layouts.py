@@ -35,6 +35,11 @@ class Layout:
         return tuple(math.prod(digit.extent for digit in axis) for axis in self.axes)
 
     @property
+    def rows(self) -> Layout:
+        """The layout of a value for each row. Every thread that holds a part of the row has a copy."""
+        return Layout(self.axes[:1])
+
+    @property
     def registers(self) -> int:
         """Elements per thread."""
         return math.prod(d.extent for axis in self.axes for d in axis if not d.is_thread)

@@ -18,7 +18,7 @@ from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.schedule.primitives import circular_buffer
 from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, resident_clusters
-from tilefuse.fusion.target.layouts import Layout, fragment
+from tilefuse.fusion.target.layouts import fragment
 from tilefuse.scheduler.analysis.access import long_axes
 from tilefuse.scheduler.analysis.chains import Chain
 from tilefuse.scheduler.chain.config import STORED_COLUMNS, Config, padded_features
@@ -171,7 +171,7 @@ def _distribute(tv: TensorView, config: Config, axes: Sequence[IterDomain] = ())
     if not axes:
         return []
     layout = config.layout(axes[-1].extent.lo if axes[1:] else config.columns)
-    registers = tv.distribute(axes, Layout(layout.axes[: len(axes)]))
+    registers = tv.distribute(axes, layout if axes[1:] else layout.rows)
     is_rounded = (
         any(isinstance(reader.definition, MmaOp) for reader in tv.consumers) and not config.atom.is_simt
     )

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tilefuse.fusion.dtypes import Kind
+from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import (
@@ -43,6 +44,8 @@ from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.scheduler.analysis.access import evaluate, is_transparent, volume
+from tilefuse.scheduler.analysis.chains import chain_members
+from tilefuse.scheduler.analysis.layouts import layout_beneath
 from tilefuse.scheduler.analysis.online_reductions import exponential_form, waiting
 from tilefuse.scheduler.analysis.score_space import (
     MAX_FEATURES,
@@ -72,6 +75,27 @@ class _Decision:
 def form_chains(fusion: Fusion, options: Options) -> Fusion | Sized[_Decision]:
     finder = ChainFinder(fusion, options)
     return Sized(finder.decide, finder.apply) if finder.products and options.forms_chains else fusion
+
+
+def as_chain(fusion: Fusion) -> Fusion:
+    """Returns a fusion that is one chain in its canonical form, for a schedule by hand."""
+    finder = ChainFinder(fusion, Options(fuse="always"))
+    formed = finder.apply(finder.decide(fusion.sizes.hints))
+    scores, new = [tv for tv in formed.mmas if isinstance(tv.definition, Scores)], Rewriter(formed)
+    members = set(chain_members(scores[0]) if scores else ())
+    for tv in formed.inputs:
+        new.add_input(tv)
+    for out in formed.outputs:
+        assert out.memory is not None
+        value = beneath(out.operands[0], lambda tv: is_view(tv) and tv not in members)
+        is_inside = value in members and all(tv in members for tv in formed.tensors if tv.reduction_axes)
+        if not is_inside or (memory := layout_beneath(out.operands[0], out.memory, value)) is None:
+            raise ScheduleError(
+                f"{out.name} is not a result of one chain: a product over at most {MAX_FEATURES} terms, "
+                "pointwise work, and reductions or products along one of its axes. Schedule it automatically."
+            )
+        new.fusion.add_output(new[value], memory, out.name)
+    return new.fusion
 
 
 class ChainFinder:

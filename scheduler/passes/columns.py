@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from tilefuse.fusion.dtypes import Kind
+from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr
 from tilefuse.fusion.ir.graph import Fusion
@@ -14,6 +15,7 @@ from tilefuse.fusion.ir.nodes import (
     Element,
     Pointwise,
     Reduction,
+    Scores,
     Squeeze,
     WeightedSum,
     broadcast_index,
@@ -23,6 +25,7 @@ from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import forward_slice, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.primitives import is_count
 from tilefuse.fusion.target.gpu import Gpu
 from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.analysis.chains import Chain
@@ -82,6 +85,8 @@ def _with_inputs(segment: Fusion) -> Rewriter:
 
 def pad_columns(chain: Fusion, step: int) -> Fusion:
     """The chain with as many columns as whole steps take. A mask of positions hides those that it adds."""
+    if not is_count(step) or not any(isinstance(tv.definition, Scores) for tv in chain.mmas):
+        raise ScheduleError("pad_columns takes the result of as_chain, and the columns in a step, 1 or more.")
     old, new = Chain(chain), _with_inputs(chain)
     *outer, columns = old.frame
     axes = [

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import cache
 
 from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
 from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places, replaced
@@ -25,6 +26,7 @@ from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
+from tilefuse.fusion.schedule.primitives import is_count
 from tilefuse.scheduler.analysis.online_reductions import (
     Exponential,
     OnlineReduction,
@@ -39,7 +41,9 @@ SLACK_BITS = 3
 
 
 def make_online(fusion: Fusion, step: int) -> Fusion:
-    """The fusion with online reductions, whose steps take `step` terms each."""
+    """Returns the fusion with online reductions, whose steps take `step` terms each."""
+    if not is_count(step):
+        raise ScheduleError(f"make_online takes the terms in a step, an integer from 1, not {step!r}.")
     sums = {tv: form for tv in fusion.tensors if (form := exponential_form(tv)) is not None}
     variances = {tv: found for tv in fusion.tensors if (found := online_form(tv)) and found.kind == "square"}
     values = {(form.value, form.dim) for form in sums.values()}
@@ -64,7 +68,8 @@ class _Online(Rewriter):
         super().__init__(fusion)
         self._step = step
         self.of_each_step, self._pivot = cache(self._of_each_step), cache(self._new_pivot)
-        self._swapped: dict[TensorView, TensorView] = {}
+        self._swapped: dict[TensorView, TensorView] = {}  # what follows from a weight, under the pivot
+        self._corrections: dict[TensorView, TensorView] = {}
 
     def _of_each_step(self, function: str, x: TensorView, dim: int) -> TensorView:
         """A reduction of each step's own terms. Its axis `dim` counts the steps."""
@@ -154,7 +159,10 @@ class _Online(Rewriter):
         if isinstance(result.definition, MmaOp):
             self.fusion.define(result, replace(result.definition, has_decay=True))
         first = [ZERO if axis.is_reduction else axis.index for axis in total.logical]
-        correction = like_term(form.weight_at(self, pivot), first, total.axes)
+        if form.weight not in self._corrections:
+            self._corrections[form.weight] = form.weight_at(self, pivot)
+            self._corrections[form.weight].name = "correction"
+        correction = like_term(self._corrections[form.weight], first, total.axes)
         return self.like(total).apply("mul", result, correction)
 
     # Sums of squared deviations

@@ -10,9 +10,17 @@ from typing import TypeAlias
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
-from tilefuse.fusion.ir.builder import Builder
+from tilefuse.fusion.ir.builder import Builder, logical_shape
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Element, MmaOp, Reduction, broadcast_index, function_of, number_of
+from tilefuse.fusion.ir.nodes import (
+    Element,
+    IndexMap,
+    MmaOp,
+    Reduction,
+    broadcast_index,
+    function_of,
+    number_of,
+)
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.scalars import CONVERSIONS, EXPONENTIALS
 from tilefuse.fusion.ir.tensor import Strided, TensorView
@@ -85,12 +93,7 @@ class Softmaxes:
         """
         for space in self.spaces:
             products = [tv for tv in space.sinks if space.feature_of(tv) is not None]
-            sums = (
-                tv
-                for tv in space.sinks
-                if isinstance(tv.definition, Reduction) and tv.definition.function == "add"
-            )
-            for total, product in itertools.product(sums, products):
+            for total, product in itertools.product(filter(_is_sum, space.sinks), products):
                 old = self._original[total]
                 is_alike = space.reduced(total) == space.reduced(product) and not space.extra_columns(total)
                 if (
@@ -99,6 +102,63 @@ class Softmaxes:
                     and (new := self._by_features(space, total, product)) is not None
                 ):
                     self._fusion.redirect(old, new, old.consumers)
+
+    def merge_sums(self) -> None:
+        """Joins a sum of tiles over the batch with a later sum of its result, as in the gradient of a slope.
+
+        The first alone would be as large as the scores of one batch entry.
+        """
+        for space in self.spaces:
+            for first in filter(_is_sum, space.sinks):
+                reduced = space.reduced(first)
+                if reduced is not None and set(reduced).isdisjoint(space.sides):
+                    self._merge(space, first)
+
+    def _merge(self, space: ScoreSpace, first: TensorView) -> None:
+        tv, weights = first, []
+        while len(tv.consumers) == 1 and not _is_sum(reader := tv.consumers[0]):
+            if reader not in space.places or not (
+                is_view(reader) or function_of(reader) in ("mul", *CONVERSIONS)
+            ):
+                return
+            weights += [
+                (x, broadcast_index(x, space.element(reader))) for x in reader.operands if x is not tv
+            ]
+            if function_of(reader) == "mul" and set(reader.operands) == {tv}:
+                return
+            tv = reader
+        if len(tv.consumers) != 1:
+            return
+        (last,) = tv.consumers
+        index, element = space.places[first].index, broadcast_index(tv, space.element(tv))
+        kept = variables(i for i, axis in zip(element, last.logical, strict=True) if not axis.is_reduction)
+        if tv.extents != tuple(logical_shape(last)) or any(i.args for i in (*index, *element)):
+            return
+        new, shape = Builder(self._fusion).like(self._original[last]), logical_shape(first)
+        term = self._original[first.operands[0]]
+        for weight, at in weights:
+            read = IndexMap(tuple(i if isinstance(i, Var) else Var("unit") for i in index), at)
+            term = new.apply(
+                "mul", term, new.view(self._original[weight], shape, lambda *i, read=read: read(i))
+            )
+        summed = [d for d, i in enumerate(index) if i not in kept]
+        total, own = (
+            new.reduce_keeping_axes("add", term, summed, last.dtype),
+            [i for i in element if i in kept],
+        )
+
+        def position(*at: Expr) -> list[Expr]:
+            known = dict(
+                zip(
+                    own,
+                    (i for i, axis in zip(at, last.axes, strict=True) if not axis.is_broadcast),
+                    strict=True,
+                )
+            )
+            return [known.get(i, ZERO) for i in index]
+
+        old = self._original[last]
+        self._fusion.redirect(old, new.view(total, last.extents, position), old.consumers)
 
     def _by_features(self, space: ScoreSpace, total: TensorView, product: TensorView) -> TensorView | None:
         place, feature = space.places[product], space.feature_of(product)
@@ -146,6 +206,10 @@ class Softmaxes:
             value = new.apply("mul" if power > 0 else "div", value, read(tv, at))
         value = new.apply("neg", value) if sign < 0 else value
         return new.view(value, total.extents, lambda *position: (*position, ZERO))
+
+
+def _is_sum(tv: TensorView) -> bool:
+    return isinstance(tv.definition, Reduction) and tv.definition.function == "add"
 
 
 def _beneath(tv: TensorView, slot: int, index: Sequence[Expr]) -> tuple[TensorView, Element]:

@@ -222,7 +222,9 @@ class Joint(Trace):
         softmaxes = Softmaxes(fusion, results, planning)
         found = gradients(fusion, tape, seeds, set().union(*self.sources), softmaxes.idle_shifts)
         if softmaxes.spaces:
-            Softmaxes(fusion, [*results, *found.values()], planning).reassociate()
+            both = Softmaxes(fusion, [*results, *found.values()], planning)
+            both.reassociate()
+            both.merge_sums()
         sliced: list[set[TensorView]] = []
         saved: list[TensorView] = []
         self._saved_at: Callable[[Mapping[Var, int]], list[TensorView]] | None = None

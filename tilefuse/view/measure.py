@@ -89,6 +89,8 @@ def _memories(subject: Subject, values: dict[Any, Any]) -> dict[Buffer, HostMemo
     for buffer, tv in buffers.items():
         if tv in ends and tv.dtype.kind is Kind.Integer:
             memories[buffer].data.view(tv.dtype.numpy)[:] = np.iinfo(tv.dtype.numpy).max
+        elif tv in subject.tables:  # one step, which is the first
+            memories[buffer].data.view(tv.dtype.numpy)[:] = 1
     return memories
 
 

@@ -9,10 +9,11 @@ from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.passes.rings import make_rings
 from tilefuse.fusion.errors import Location
 from tilefuse.fusion.index.expr import Var
-from tilefuse.fusion.ir.nodes import Constant, CopyOp, MmaOp, Pointwise, Reduction
+from tilefuse.fusion.ir.nodes import Constant, CopyOp, MmaOp, Pivot, Pointwise, Reduction, SoFar
 from tilefuse.fusion.ir.printer import node_name
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
+from tilefuse.fusion.schedule.domain import TakeSteps
 from tilefuse.fusion.schedule.grouped import SplitGroups
 from tilefuse.fusion.target.gpu import RESIDENT_CLUSTERS
 from tilefuse.fusion.text.syntax import Place
@@ -32,8 +33,9 @@ class Subject:
         self.names = {tv: name for tv, _, name in step.operands}  # layers that share a kernel have their own
         self.context = Context(step.fusion)
         self.rings = make_rings(self.context)
-        transforms = (transform for tv in step.fusion.tensors for transform in tv.transforms)
+        transforms = [transform for tv in step.fusion.tensors for transform in tv.transforms]
         self.offsets = list({t.offsets: None for t in transforms if isinstance(t, SplitGroups)})  # of groups
+        self.tables = [tv for t in transforms if isinstance(t, TakeSteps) for tv in t.tables]  # of masks
         ends = (*step.fusion.inputs, *step.fusion.outputs, *self.offsets)
         used = set(backward_slice(ends))
         self.tensors = [tv for tv in step.fusion.tensors if tv in used]  # a schedule leaves others behind
@@ -46,12 +48,12 @@ class Subject:
     def readers(self, tv: TensorView) -> list[TensorView]:
         """The tensors that read this one.
 
-        A grouped product reads its offsets through its loops, and not as an operand.
+        A grouped product reads its offsets through its loops, and so does attention its mask's table.
         """
-        is_offsets = any(tv is offsets for offsets in self.offsets)
+        is_looked_up = any(tv is table for table in (*self.offsets, *self.tables))
         return [
             *filter(self._keys.__contains__, tv.consumers),
-            *(self.step.fusion.mmas if is_offsets else ()),
+            *(self.step.fusion.mmas if is_looked_up else ()),
         ]
 
     def in_order(self, tensors: Collection[TensorView]) -> list[TensorView]:
@@ -64,6 +66,10 @@ def operation(tv: TensorView) -> str:
             return "input"
         case Pointwise(name):
             return name.partition("[")[0]  # without an assertion's message
+        case Pivot():
+            return "running maximum"
+        case SoFar(_, includes_step):
+            return f"{'after' if includes_step else 'before'} each step"
         case Reduction(function):
             return f"reduce {function}"
         case MmaOp():
