@@ -142,7 +142,9 @@ def with_new_variables(body: ir.Body) -> ir.Body:
     new = {v: Var(v.name, v.limit, lo=v.lo, divisor=v.divisor) for v in targets if isinstance(v, Var)}
 
     def renamed(stmt: ir.Stmt) -> list[ir.Stmt]:
-        is_renamed = isinstance(stmt, ir.Let) and stmt.target in new
-        return [dataclasses.replace(stmt, target=new[stmt.target]) if is_renamed else stmt]  # type: ignore[type-var, index, union-attr]
+        match stmt:
+            case ir.Let(Var() as target) if target in new:
+                return [dataclasses.replace(stmt, target=new[target])]
+        return [stmt]
 
     return substitute(expand(body, renamed), new) if new else body

@@ -239,7 +239,7 @@ class _Search:
         return self._plans[key]
 
     def _joined(self, segment: Fusion, stages: Stages, sizes: SizeClass) -> Plan:
-        """The kernels that make the first one's tables, then that one, then those that finish its reductions."""
+        """The kernels that make the first one's tables, that one, and those that finish its reductions."""
         first, second = stages.first, stages.second
         inputs, late = tuple(map(Input, range(len(segment.inputs)))), second.outputs if second else ()
         early = [Output(n) for n in range(len(segment.outputs)) if n not in late]

@@ -64,7 +64,7 @@ def _rings(mma: TensorView, loop: For, context: Context) -> list[Ring]:
     if not uses_wgmma(mma) or not is_own:
         raise refuse(
             mma,
-            "only wgmmas can be deferred, and their operands in shared memory need a circular buffer of their "
-            "own, with a producer Role and nothing in flight.",
+            "only wgmmas can be deferred, and their operands in shared memory need a circular buffer of "
+            "their own, with a producer Role and nothing in flight.",
         )
     return rings

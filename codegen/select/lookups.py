@@ -1,4 +1,4 @@
-"""Indices that a kernel looks up: the group of rows that a tile belongs to, and the steps that masks leave."""
+"""Indices that a kernel looks up: the group of rows that a tile is in, and the steps that masks leave."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def find_masks(totals: Sequence[TensorView]) -> list[Mask]:
         if any(follows) and not tv.reduction_axes:
             scored.add(tv)
         match tv.definition, follows:
-            case Pointwise("where", (mask, _, _)), [False, True, False] | [False, False, True]:
+            case Pointwise("where", (mask, _, _)), [False, True, False] | [False, False, True] if mask.axes:
                 candidates.setdefault(mask, (follows[1], follows[2]))
             case Pointwise("add", operands), [True, False] | [False, True]:
                 if _is_shared_by_heads(bias := operands[follows[0]], tv):
@@ -82,7 +82,7 @@ def find_masks(totals: Sequence[TensorView]) -> list[Mask]:
 
 
 def _is_shared_by_heads(bias: TensorView, scores: TensorView) -> bool:
-    """Whether a bias is worth a search for minus infinity: several heads read it, and it differs by column."""
+    """Whether a bias is worth a search for minus infinity: heads share it, and it differs by column."""
     if not isinstance(bias.definition, Entry) or bias.extents[-1] == 1:
         return False
     heads = [d for d, extent in enumerate(scores.extents[:-2]) if extent != 1][-1:]

@@ -209,7 +209,7 @@ def as_digits(
     indices: Callable[[Element], Iterable[Expr]],
     whole: Container[IterDomain] = (),
 ) -> list[list[IterDomain]]:
-    """Splits each axis into the digits that the indices take apart by `//` and `%`, unless it must stay `whole`."""
+    """Splits each axis, but for the `whole` ones, into the digits that the indices take by `//` and `%`."""
     digits = [[axis] for axis in axes]
     while True:
         nodes = (node for index in indices(from_digits(digits)) for node in index.walk())

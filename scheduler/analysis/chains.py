@@ -1,4 +1,4 @@
-"""The parts of a chain of products in its canonical form, which `passes/chains.py` describes."""
+"""The parts of a chain of products in its canonical form, which `passes/sweeps.py` describes."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Chain:
 
     @property
     def side_tiles(self) -> list[TensorView]:
-        """The float inputs with a value for each score, such as a bias. A mask is left out: few steps read it."""
+        """The float inputs with a value for each score, such as a bias, but no mask: few steps read one."""
         masks = {mask.tv for mask in find_masks(self.totals)} if self.streams_columns else set()
         loads = (
             tv for tv in self._side_inputs if beneath(tv, is_view).memory is not None and tv not in masks

@@ -40,7 +40,7 @@ def allocated_bytes(tv: TensorView) -> Expr:
 
 
 def layout_beneath(view: TensorView, memory: Strided, source: TensorView) -> Strided | None:
-    """How `source` must lie for a reshaping or permutation of it to lie in `memory`, if any strides do that."""
+    """The strides, if any, that `source` needs for a reshaping or permutation of it to lie in `memory`."""
 
     def element(position: Element) -> Element:
         return resolve(view, position, lambda tv: tv is source).index

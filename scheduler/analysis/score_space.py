@@ -177,7 +177,7 @@ class ScoreSpace:
         return [tuple(replaced(index, d, n)) for n in columns]
 
     def position(self, tv: TensorView, element: Sequence[Expr]) -> dict[Var, Expr]:
-        """The value of each digit, and of the feature axis, at an element of the tensor. It inverts `element`."""
+        """The inverse of `element`: the value of each digit, and of the feature axis, at an element."""
         found: dict[Var, Expr] = {}
         while True:
             kept, place = iter(element), self.places[tv]

@@ -45,15 +45,16 @@ class Specializer:
         *,
         needs_bound: bool = False,
         aligned: Sequence[TensorView] | None = None,
+        smallest_tile: int = 1,
     ) -> None:
         """`row` is a size to compile in, if it is at most the number beside it.
 
         With `needs_bound`, the most that it can be is compiled in otherwise. Only the alignment of the
-        `aligned` tensors counts, if they are given.
+        `aligned` tensors counts, if they are given. Loops count what is not in memory in whole tiles.
         """
         self._segment, self._row, self._needs_bound = segment, row, needs_bound
         self._alignments = Alignments(segment.tensors if aligned is None else aligned)
-        self._index_width = IndexWidth(segment)
+        self._index_width = IndexWidth(segment, smallest_tile)
         self._tma_reach = TmaReach(segment) if may_use_tma else None
 
     def facts(self, sizes: SizeClass, partial_copies: int = 1) -> Facts:
@@ -167,8 +168,9 @@ def _divisor(e: Expr, known: Mapping[Var, int]) -> int:
 class IndexWidth:
     """Decides between 32-bit and 64-bit indices."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self._counts = {volume(axes) for tv in fusion.tensors for axes in (tv.axes, tv.reduction_axes)}
+    def __init__(self, fusion: Fusion, smallest_tile: int = 1) -> None:
+        self._counts = {volume(tv.reduction_axes) for tv in fusion.tensors}
+        self._counts |= {volume(tv.axes) // (1 if tv.memory else smallest_tile) for tv in fusion.tensors}
         self._layouts = {
             tuple(zip(tv.extents, tv.memory.strides, strict=True)) for tv in fusion.tensors if tv.memory
         }

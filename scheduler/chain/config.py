@@ -26,7 +26,7 @@ BARRIER_BYTES = 1024  # and the rounding of small buffers
 
 
 def padded_features(features: int) -> int:
-    """The width of a row in shared memory. Rows of 32 bytes would slow TMA down, so only the shortest has them."""
+    """The width of a row in shared memory. Rows of 32 bytes slow TMA down, so only the shortest has them."""
     return 16 if features <= 16 else -(-features // 32) * 32
 
 
@@ -153,6 +153,6 @@ def candidates(problem: Problem, gpu: Gpu, *, has_few_rows: bool) -> list[Config
 
 
 def _plenty(buffers: tuple[int, tuple[int, int]]) -> tuple[int, ...]:
-    """Two stages of the streaming matrices come first, then the next tile's own matrices, then more stages."""
+    """Two stages of the streaming matrices come first, then the next tile's matrices, then more stages."""
     stages, (resident, store) = buffers
     return min(stages, 2), resident, store, stages

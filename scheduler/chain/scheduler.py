@@ -36,6 +36,7 @@ DECODED_ROWS = 16  # of one head. Up to these, memory sets the pace, as in decod
 FEW_ROWS = 64  # that one warpgroup holds, with the heads of a group
 FEW_ROWS_WAVES = 3  # with fewer waves of such tiles, the last one's idle SMs cost more than a merge
 LONG_ROW = 4096  # columns, from which taller tiles that leave half the card idle are split too
+FEWEST_SCORES = 16 * 16  # in a tile
 TABLE_WORTHY_BYTES = 64 << 20  # that few rows must stream, for the kernels that make a table to pay
 
 
@@ -50,7 +51,7 @@ class ChainScheduler(Scheduler[Config]):
 
     @classmethod
     def specializer(cls, segment: Fusion) -> Specializer:
-        """Compiles the features in. Only matrices count for alignment, so that a length asks for no new kernel."""
+        """Compiles the features in. Only matrices count for alignment, so a length needs no new kernel."""
         chain = Chain(segment)
         features = {*(tv.logical[-1].extent for tv in chain.scores), *(tv.extents[-1] for tv in chain.sums)}
         matrices = [mma.operands[slot] for mma, slot in chain.loaded_factors]
@@ -63,7 +64,10 @@ class ChainScheduler(Scheduler[Config]):
         loads = backward_slice(matrices, sources=lambda tv: tv.operands[:1])
         aligned = [*loads, *(out for out in segment.outputs if spans(out, -1))]
         row = algebra.multiply(*features), MAX_FEATURES ** len(features)
-        return Specializer(segment, row, segment.gpu.can_use_tma, needs_bound=True, aligned=aligned)
+        may_use_tma = segment.gpu.can_use_tma
+        return Specializer(
+            segment, row, may_use_tma, needs_bound=True, aligned=aligned, smallest_tile=FEWEST_SCORES
+        )
 
     def _ranked(self, sizes: SizeClass) -> list[Config]:
         chain, gpu = self._chain, self.segment.gpu

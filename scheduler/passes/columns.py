@@ -1,4 +1,4 @@
-"""Prepares a chain's streamed columns for its kernel: pads them to whole steps, or shares them between blocks."""
+"""Pads a chain's streamed columns to whole steps, or shares them between blocks."""
 
 from __future__ import annotations
 
@@ -207,7 +207,7 @@ def _finite(frame: Frame, value: TensorView) -> TensorView:
 
 
 def _steps_per_part(tiles: Expr, steps: Expr, gpu: Gpu) -> Expr:
-    """Fills one wave if the tiles leave half of it empty, and otherwise several, whose last one weighs less."""
+    """Fills one wave if the tiles leave half of it empty, or else several, whose last one weighs less."""
     blocks = algebra.select(
         algebra.at_most(2 * tiles, gpu.sm_count), gpu.sm_count, SPLIT_WAVES * gpu.sm_count
     )

@@ -9,7 +9,9 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Equal, Var
 from tilefuse.fusion.index.sizes import is_product
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import function_of
 from tilefuse.fusion.ir.rewrite import copy_fusion
+from tilefuse.fusion.ir.scalars import EXPONENTIALS
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.scheduler.analysis.siblings import common_factor
@@ -73,3 +75,23 @@ def _rivals(fusion: Fusion) -> Iterator[tuple[Var, Var]]:
 
 def _in_order(variables: frozenset[Var]) -> list[Var]:
     return sorted(variables, key=lambda var: var.key)
+
+
+def fix_factors(fusion: Fusion, options: Options) -> Fusion | Sized[tuple[tuple[Var, int], ...]]:
+    """Compiles in the sizes whose product a definition has equated with a number, if it may hold attention.
+
+    A chain follows each axis through views, which it cannot where one is `B * H` and the next is 24.
+    """
+    may_chain = len(fusion.mmas) > 1 and any(function_of(tv) in EXPONENTIALS for tv in fusion.tensors)
+    guards = (guard for guard in fusion.sizes.guards if isinstance(guard, Equal) and may_chain)
+    sides = ([fusion.sizes.resolve(side) for side in guard.args] for guard in guards)
+    products = (a * b for a, b in sides if not (a.vars and b.vars) and is_product(a * b))
+    factors = [var for product in products if len(product.args) > 1 for var in _in_order(product.vars)]
+
+    def decide(sizes: SizeClass) -> tuple[tuple[Var, int], ...]:
+        return tuple((var, sizes[var]) for var in factors if var in sizes and sizes.is_exact(var))
+
+    def apply(values: tuple[tuple[Var, int], ...]) -> Fusion:
+        return copy_fusion(fusion, {var: algebra.expr(value) for var, value in values})
+
+    return Sized(decide, apply) if factors and options.forms_chains else fusion

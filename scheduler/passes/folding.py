@@ -13,7 +13,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Constant, IndexMap, Iota, Number, function_of, number_of, spans
 from tilefuse.fusion.ir.scalars import CONVERSIONS, EXPONENTIALS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import own_element
+from tilefuse.fusion.ir.traverse import beneath, own_element
 from tilefuse.fusion.reference import fold_constants
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.scheduler.analysis.online_reductions import scale_of
@@ -34,8 +34,10 @@ class Folder(Builder):
         self.axes, self.shape = tuple(axes), [axis.extent for axis in axes]
         self.known: dict[Hashable, TensorView] = {}
         self.tiles: set[TensorView] = set()  # what follows from the scores, before any reduction
-        self.weights: set[TensorView] = set()  # what follows from an exponential of those
+        self.weights: set[TensorView] = set()  # what follows from an exponential of those less a statistic
         self.waits: set[TensorView] = set()  # what follows from a reduction
+        # Whether the scores only go into a softmax, where their last bit decides nothing.
+        self.is_smooth = False
 
     def is_tile(self, tv: TensorView) -> bool:
         return tv in self.tiles
@@ -91,9 +93,16 @@ class Folder(Builder):
         for found in (self.tiles, self.weights, self.waits):
             if not found.isdisjoint(operands):
                 found.add(tv)
-        if function in EXPONENTIALS and self.is_tile(tv):
+        if function in EXPONENTIALS and self.is_tile(tv) and self._is_shifted(operands[0]):
             self.weights.add(tv)
         return tv
+
+    def _is_shifted(self, exponent: TensorView) -> bool:
+        """Whether a statistic is subtracted from the scores in it, beneath any scales and masks."""
+        difference = beneath(exponent, lambda tv: scale_of(tv) is not None)
+        if function_of(difference) == "where":
+            return any(self._is_shifted(x) for x in difference.operands[1:] if self.is_tile(x))
+        return function_of(difference) == "sub" and bool(difference.operands[1].axes)
 
     def _of_numbers(
         self, function: str, operands: Sequence[TensorView], dtype: DataType
@@ -103,7 +112,8 @@ class Folder(Builder):
         unknown = [x for x, number in zip(operands, numbers, strict=True) if number is None]
         if function == "where":
             if numbers[0] is not None or operands[1] is operands[2]:
-                return operands[1 if numbers[0] else 2]
+                chosen = operands[1 if numbers[0] else 2]  # but a chain must keep its scores
+                return chosen if self.is_tile(chosen) or not any(map(self.is_tile, operands)) else None
             if dtype is DataType.Bool and unknown == [operands[0]]:
                 return operands[0] if numbers[1] else self.fold("bitwise_not", operands[:1], dtype)
             return None
@@ -150,7 +160,10 @@ class Folder(Builder):
         first, last = operands[0], operands[-1]
         if dtype.kind is not Kind.Float or not any(map(self.is_tile, operands)):
             return None
-        if function == "div" and not self.is_tile(last) and not all(spans(last, d) for d in (-2, -1)):
+        is_by_vector = (
+            function == "div" and not self.is_tile(last) and not (spans(last, -2) and spans(last, -1))
+        )
+        if is_by_vector and self.is_smooth:
             return self.fold("mul", [first, self.fold("div", [self.number(1, dtype), last], dtype)], dtype)
         if function == "mul" and number_of(last) == 1:
             return first

@@ -216,7 +216,9 @@ class Frame(Folder):
             factors = [self.fold("cast", [self.at(x, element)], x.dtype) for x, element in pairs]
             return self.like(tv).reduce("add", self.fold("mul", factors, tv.dtype), tv.dtype)
         dtype = tv.operands[slot].dtype
-        core, finish = self._linear(beneath(term, lambda x: function_of(x) == "cast" and x.dtype is dtype))
+        core, finish = self._linear(
+            beneath(term, lambda x: function_of(x) == "cast" and x.dtype is dtype), dtype
+        )
         core = core if self._is_zero_outside(core) else self._masked(core, 0)
         weights = self.like(core, "weights").apply("convert", core, to=dtype)
         values = self._matrix(tv.operands[1 - slot], elements[1 - slot], self.axes[-1], feature)
@@ -225,7 +227,7 @@ class Frame(Folder):
         return finish(self.like(tv, "weighted_sum")._total(op, axes, tv.dtype))
 
     def reduce(self, function: str, term: TensorView, dtype: DataType) -> TensorView:
-        """Folds a tile tensor over the streamed axes. What is the same for all terms is applied afterwards."""
+        """Folds a tile tensor over the streamed axes. What all terms share is applied afterwards."""
         location = self._location
         factor = {"add": self._linear, "maximum": self._monotone}.get(function)
         core, finish = factor(term) if factor and dtype.kind is Kind.Float else (term, _as_it_is)
@@ -248,26 +250,31 @@ class Frame(Folder):
     def _is_same_for_all(self, tv: TensorView) -> bool:
         return not any(spans(tv, d) for d, axis in enumerate(self.axes) if axis in self.streamed)
 
-    def _linear(self, term: TensorView) -> tuple[TensorView, Finish]:
+    def _linear(self, term: TensorView, held_as: DataType = DataType.Float) -> tuple[TensorView, Finish]:
         """The term without the factors that must, or may safely, multiply its sum instead.
 
         Those are the ones that wait for a reduction, as a softmax's divisor does, and the scales of weights.
+        Without them a term could leave a float16's range, unless an online reduction keeps it there.
         """
         function, operands = function_of(term), term.operands
-        if not self.is_tile(term) or function not in ("mul", "where", "cast", "neg"):
+        is_selected = function == "where" and 0 in map(number_of, operands[1:])
+        is_rounded = (
+            function == "cast" and term.dtype.bits == 16 and operands[0].dtype.compute is DataType.Float
+        )
+        if not self.is_tile(term) or not (function in ("mul", "neg") or is_selected or is_rounded):
             return term, _as_it_is
-        is_outer = [self._is_same_for_all(x) and x in self.waits for x in operands]
-        if function == "where" and 0 not in map(number_of, operands[1:]):
-            return term, _as_it_is
-        if function == "cast" and operands[0].dtype.compute is not term.dtype.compute:
-            return term, _as_it_is
-        scales_weights = scale_of(term) is not None and term in self.weights
-        if (function == "where" and is_outer[0]) or (function == "mul" and (any(is_outer) or scales_weights)):
-            slot = max(n for n, x in enumerate(operands) if self.is_tile(x))
-            core, finish = self._linear(operands[slot])
+        held_as = term.dtype if term.dtype is DataType.Half else held_as
+        slot = max(n for n, x in enumerate(operands) if self.is_tile(x))
+        others = operands[: 1 if is_selected else 0] or [x for n, x in enumerate(operands) if n != slot]
+        waits = any(self._is_same_for_all(x) and x in self.waits for x in others)
+        is_in_range = (
+            held_as is not DataType.Half or is_selected or operands[slot] in self.waits & self.weights
+        )
+        if (waits and is_in_range) or (scale_of(term) is not None and term in self.weights):
+            core, finish = self._linear(operands[slot], held_as)
             return core, partial(self._outside, term, slot, finish)
         parts = [
-            (x, _as_it_is) if function == "where" and not n else self._linear(x)
+            (x, _as_it_is) if is_selected and not n else self._linear(x, held_as)
             for n, x in enumerate(operands)
         ]
         core = self.like(term).fold(function, [core for core, _ in parts], term.dtype, hoists=False)

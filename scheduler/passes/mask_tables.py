@@ -6,6 +6,7 @@ So a comparison of two vectors, such as document ids, is never evaluated at full
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 from typing import TypeAlias
 
@@ -14,7 +15,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
 from tilefuse.fusion.index.intervals import bounds, solve
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, Factored, IndexMap, Iota, Reduction, function_of
+from tilefuse.fusion.ir.nodes import Constant, Factored, IndexMap, Iota, Number, Reduction, function_of
 from tilefuse.fusion.ir.rewrite import Rewriter, copy_fusion
 from tilefuse.fusion.ir.scalars import COMPARISONS, identity
 from tilefuse.fusion.ir.tensor import Strided, TensorView
@@ -42,10 +43,11 @@ def needs_table(chain: Chain) -> bool:
 
 
 def tabulate_masks(fusion: Fusion, rows: int, step: int) -> tuple[Fusion, Fusion]:
-    """A fusion that makes the table for tiles of this shape, and the chain with that table as two more inputs."""
+    """A fusion that makes the table for tiles of this shape, and the chain that reads its two outputs."""
     chain = Chain(fusion)
-    new = _Tiles(fusion, rows, step)
-    masks = [(mask, new.kept(mask)) for mask in find_masks(chain.totals)]
+    found = find_masks(chain.totals)
+    new = _Tiles(fusion, rows, step, [mask.tv for mask in found if _keeps_columns(mask)])
+    masks = [(mask, new.kept(mask)) for mask in found]
     is_whole = reduce(partial(new.apply, "bitwise_and"), (must for _, (must, _) in masks))
     is_visited = reduce(partial(new.apply, "bitwise_and"), (may for mask, (_, may) in masks if mask.empties))
     shape, last = [*is_visited.extents[:-1], algebra.ceildiv(chain.frame[-1], step)], len(chain.frame) - 1
@@ -77,9 +79,17 @@ def tabulate_masks(fusion: Fusion, rows: int, step: int) -> tuple[Fusion, Fusion
     return new.fusion, kernel
 
 
+def _keeps_columns(mask: Mask) -> bool:
+    """Whether the mask is true for the columns that count, the same for all rows, as that of padding is."""
+    is_of_columns = all(extent == 1 for extent in mask.tv.extents[:-1])
+    return mask.is_positional and mask.empties and bool(mask.keeps) and is_of_columns
+
+
 class _Tiles(Rewriter):
-    def __init__(self, chain: Fusion, rows: int, step: int) -> None:
+    def __init__(self, chain: Fusion, rows: int, step: int, counted: Sequence[TensorView]) -> None:
+        """A tensor's bounds leave out the columns where one of the `counted` masks is false."""
         super().__init__(chain)
+        self._counted = [tv.definition.value for tv in counted if isinstance(tv.definition, Iota)]
         for tv in chain.inputs:
             self.add_input(tv)
         self._tiled: dict[TensorView, TensorView] = {}
@@ -89,10 +99,10 @@ class _Tiles(Rewriter):
         """Whether the mask keeps all of a tile, and whether it may keep any."""
         if mask.tv.dtype is DataType.Bool:
             return self.bounds(mask.tv) if mask.keeps else self._negated(self.bounds(mask.tv))
-        keeps, leaves = (
-            self.like(mask.tv).apply(f, self[mask.tv], x) for f, x in (("eq", mask.keeps), ("ne", mask.drops))
+        return (
+            self._extreme("minimum", self[mask.tv], ("eq", mask.keeps)),
+            self._extreme("maximum", self[mask.tv], ("ne", mask.drops)),
         )
-        return self._extreme("minimum", keeps), self._extreme("maximum", leaves)
 
     def _bounds(self, tv: TensorView) -> Bounds:
         function = function_of(tv)
@@ -149,20 +159,27 @@ class _Tiles(Rewriter):
         low, high = (self.like(tv).add(Iota(IndexMap(tiles.axes, (e,))), shape, tv.dtype) for e in found)
         return low, high
 
-    def _extreme(self, function: str, x: TensorView) -> TensorView:
+    def _extreme(self, function: str, x: TensorView, test: tuple[str, Number] | None = None) -> TensorView:
+        """The least or the greatest value in each tile: of the tensor, or of its comparison with a number."""
         (shape, sides), rank = self._sides(x), len(x.axes)
+
+        def tested(values: TensorView) -> TensorView:
+            return values if test is None else self.like(x).apply(test[0], values, test[1])
+
         if sides == [1, 1]:
-            return x
+            return tested(x)
 
         def element(*index: Expr) -> list[Expr]:
             return [*index[: rank - 2], *(index[rank - 2 + n] * sides[n] + index[rank + n] for n in (0, 1))]
 
         def inside(*index: Expr) -> Expr:
-            return algebra.all_of(map(algebra.less, element(*index)[-2:], x.extents[-2:]))
+            at = element(*index)
+            counted = [mask(at)[0] for mask in self._counted if x.extents[-1] != 1]
+            return algebra.all_of([*map(algebra.less, at[-2:], x.extents[-2:]), *counted])
 
         # Both extremes read one view, and so share a kernel.
         if x not in self._tiled:
             self._tiled[x] = self.like(x).view(x, [*shape, *sides], element, inside, node=Factored)
-        is_inside = self.like(x).iota([*shape, *sides], inside, DataType.Bool)
-        terms = self.apply("where", is_inside, self._tiled[x], identity(function, x.dtype))
-        return self.add(Reduction(function, (terms,)), terms.extents, x.dtype.compute, [rank, rank + 1])
+        is_inside, values = self.like(x).iota([*shape, *sides], inside, DataType.Bool), tested(self._tiled[x])
+        terms = self.apply("where", is_inside, values, identity(function, values.dtype))
+        return self.add(Reduction(function, (terms,)), terms.extents, values.dtype.compute, [rank, rank + 1])

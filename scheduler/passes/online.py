@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
@@ -38,6 +38,7 @@ from tilefuse.scheduler.analysis.score_space import variables
 # The pivot stays put until a weight would pass 2^3, so that most steps rescale nothing. More would gain
 # little, and cost precision: a 16-bit weight is exact only where the pivot is the row's maximum.
 SLACK_BITS = 3
+_NAMES = {"maximum": "max", "add": "sum"}
 
 
 def make_online(fusion: Fusion, step: int) -> Fusion:
@@ -46,18 +47,21 @@ def make_online(fusion: Fusion, step: int) -> Fusion:
         raise ScheduleError(f"make_online takes the terms in a step, an integer from 1, not {step!r}.")
     sums = {tv: form for tv in fusion.tensors if (form := exponential_form(tv)) is not None}
     variances = {tv: found for tv in fusion.tensors if (found := online_form(tv)) and found.kind == "square"}
-    values = {(form.value, form.dim) for form in sums.values()}
+    statistics = {("maximum", form.value, form.dim) for form in sums.values()}
+    statistics |= {("add", form.value, reduced_places(tv)[0]) for tv, form in variances.items()}
     online = _Online(fusion, step)
 
     def rule(new: Rewriter, tv: TensorView) -> TensorView | None:
-        places = reduced_places(tv)
+        op, places = tv.definition, reduced_places(tv)
         if tv in sums:
             return online.weighted_sum(tv, sums[tv])
-        if tv in variances and len(places) == 1:
+        if len(places) != 1 or not isinstance(op, Reduction):
+            return None
+        if tv in variances:
             return online.squares(tv, variances[tv], places[0])
-        is_maximum = isinstance(tv.definition, Reduction) and tv.definition.function == "maximum"
-        if is_maximum and (tv.operands[0], *places) in values:
-            return online.over_steps(online.of_each_step("maximum", new[tv.operands[0]], places[0]), tv)
+        if (statistic := (op.function, op.operands[0], places[0])) in statistics:
+            running = online.running(*statistic)
+            return running if running.dtype is tv.dtype else new.apply("convert", running, to=tv.dtype)
         return None
 
     return online.run(fusion, rule) if sums or variances else fusion
@@ -67,7 +71,8 @@ class _Online(Rewriter):
     def __init__(self, fusion: Fusion, step: int) -> None:
         super().__init__(fusion)
         self._step = step
-        self.of_each_step, self._pivot = cache(self._of_each_step), cache(self._new_pivot)
+        self._of_step, self._pivot = cache(self._of_each_step), cache(self._new_pivot)
+        self.running = cache(self._new_running)
         self._swapped: dict[TensorView, TensorView] = {}  # what follows from a weight, under the pivot
         self._corrections: dict[TensorView, TensorView] = {}
 
@@ -83,13 +88,14 @@ class _Online(Rewriter):
             identity(function, dtype),
             Factored,
         )
-        name = f"step_{'max' if function == 'maximum' else 'sum'}"
-        return self.like(x, name).add(Reduction(function, (terms,)), shape, dtype, [len(x.axes)])
+        return self.like(x, f"step_{_NAMES[function]}").add(
+            Reduction(function, (terms,)), shape, dtype, [len(x.axes)]
+        )
 
-    def over_steps(self, parts: TensorView, like: TensorView, name: str | None = None) -> TensorView:
-        assert isinstance(like.definition, Reduction)
-        op = Reduction(like.definition.function, (parts,))
-        return self.like(like, name).add(op, parts.extents, like.dtype, reduced_places(like))
+    def _new_running(self, function: str, old: TensorView, dim: int) -> TensorView:
+        """A statistic of the rows that takes one term in each step: that step's own."""
+        parts, name = self._of_step(function, self[old], dim), f"row_{_NAMES[function]}"
+        return self.like(old, name).add(Reduction(function, (parts,)), parts.extents, parts.dtype, [dim])
 
     def _states(self, total: TensorView) -> list[TensorView]:
         """A reduction before each step, and after it."""
@@ -114,25 +120,20 @@ class _Online(Rewriter):
     def _new_pivot(self, old: TensorView, dim: int, rate: float) -> tuple[TensorView, TensorView, TensorView]:
         """The final pivot of a value, each term's weight under the running one, and each term's decay."""
         value = self[old]
-        largest, length = self.of_each_step("maximum", value, dim), value.extents[dim]
+        largest, length = self._of_step("maximum", value, dim), value.extents[dim]
         op = Pivot("maximum", (largest,), SLACK_BITS / rate)
         pivot = self.like(old, "pivot").add(op, largest.extents, largest.dtype, [dim])
         before, after = self._states(pivot)
 
         def exponential(x: TensorView, shift: TensorView, name: str) -> TensorView:
-            exponent = self.like(old, "exponent").apply(
-                "mul", self.like(old, "below").apply("sub", x, shift), rate
-            )
-            return self.like(old, name).apply(
-                "exp2_term" if shift.dtype is DataType.Float else "exp2", exponent
-            )
+            below = self.like(old, "below").apply("sub", x, shift)
+            exponent = self.like(old, "exponent").apply("mul", below, rate)
+            function = "exp2_term" if shift.dtype is DataType.Float else "exp2"
+            return self.like(old, name).apply(function, exponent)
 
         weights = exponential(value, self.like(after)._for_each_term(after, dim, length), "exponentials")
-        return (
-            self._keeping_axes(pivot),
-            weights,
-            self._for_each_term(exponential(before, after, "decay"), dim, length),
-        )
+        decay = self._for_each_term(exponential(before, after, "decay"), dim, length)
+        return self._keeping_axes(pivot), weights, decay
 
     def weighted_sum(self, total: TensorView, form: Exponential) -> TensorView:
         pivot, self._swapped[form.weight], decay = self._pivot(form.value, form.dim, form.rate)
@@ -168,39 +169,40 @@ class _Online(Rewriter):
     # Sums of squared deviations
 
     def squares(self, total: TensorView, form: OnlineReduction, dim: int) -> TensorView:
-        """Chan's formula: moving the centre of n terms by d adds n * d * d, if it was their mean."""
-        value, apply = self[form.value], self.like(total).apply
-        length, sums = value.extents[dim], self.of_each_step("add", value, dim)
-        counts = self.along(
-            sums.extents, dim, lambda i: algebra.minimum(self._step, length - i * self._step), total.dtype
-        )
-        running, count = (
-            self.over_steps(sums, total, "running_sum"),
-            self.like(total, "count").add(Reduction("add", (counts,)), sums.extents, total.dtype, [dim]),
-        )
-        (old_sum, new_sum), (old_count, new_count) = self._states(running), self._states(count)
+        """A step's terms deviate from the mean so far, and share what its move adds to earlier terms."""
+        value = self[form.value]
+        length, running = value.extents[dim], self.running("add", form.value, dim)
 
-        def mean(of: TensorView, n: TensorView) -> TensorView:
-            average = self.like(total, "mean").apply("div", of, apply("maximum", n, 1))
-            return apply("where", apply("lt", apply("abs", average), math.inf), average, 0)  # not inf - inf
+        def terms_before(step: Expr) -> Expr:
+            return algebra.minimum(length, step * self._step)
 
-        centre = mean(new_sum, new_count)
-        deviation = apply("sub", value, self._for_each_term(centre, dim, length))
-        own = self.like(total).copy(total, [apply("mul", deviation, deviation)])
-        moves = self.over_steps(
-            moved_squares(self, old_count, mean(old_sum, old_count), centre), total, "moves"
+        along = partial(self.like(total, "count").along, logical_shape(running), dim, dtype=running.dtype)
+        counts = along(terms_before), along(lambda step: terms_before(step + 1))
+        apply = self.like(total).apply
+        before, after = (
+            finite_or_zero(self.like(total, "mean"), apply("div", state, apply("maximum", count, 1)))
+            for state, count in zip(self._states(running), counts, strict=True)
         )
-        kept = [self._keeping_axes(tv) for tv in (own, moves, running, count)]
-        last = moved_squares(self, kept[3], mean(kept[2], kept[3]), self[form.shift])
+        moved = moved_squares(self.like(total, "moved"), counts[0], before, after)
+        share = apply("div", moved, apply("sub", counts[1], counts[0]))
+        deviation = self.like(total).apply("sub", value, self._for_each_term(after, dim, length))
+        terms = apply("add", apply("mul", deviation, deviation), self._for_each_term(share, dim, length))
+        own = self._keeping_axes(self.copy(total, [terms]))
+        count = self.iota([], lambda: length, running.dtype)
+        mean = apply("div", self._keeping_axes(running), count)
+        result = apply("add", own, moved_squares(self, count, mean, self[form.shift]))
         first = [ZERO if axis.is_reduction else axis.index for axis in total.logical]
-        return self.view_over(
-            apply("add", apply("add", kept[0], kept[1]), last), total.axes, first, total.extents
-        )
+        return self.view_over(result, total.axes, first, total.extents)
+
+
+def finite_or_zero(new: Builder, x: TensorView) -> TensorView:
+    """A statistic that terms can subtract with no fear of inf - inf."""
+    return new.apply("where", new.apply("lt", new.apply("abs", x), math.inf), x, 0)
 
 
 def moved_squares(new: Builder, count: TensorView, mean: TensorView, centre: TensorView) -> TensorView:
-    """What the squared deviations of `count` terms gain when they are taken from `centre`, and not their mean."""
-    offset = new.apply("sub", mean, centre)
-    return new.apply(
-        "where", new.apply("gt", count, 0), new.apply("mul", count, new.apply("mul", offset, offset)), 0
-    )
+    """Chan's formula: what squared deviations gain if they are taken from `centre`, not from their mean."""
+    # Infinities of both signs have no mean. Their squares are infinite, or NaN if the centre is infinite.
+    offset = new.apply("sub", new.apply("where", new.apply("eq", mean, mean), mean, centre), centre)
+    gain = new.apply("mul", count, new.apply("mul", offset, offset))
+    return new.apply("where", new.apply("gt", count, 0), gain, 0)

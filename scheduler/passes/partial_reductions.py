@@ -6,6 +6,7 @@ block's tile. Where only the instruction's rows are reduced, it is one warp's ro
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,7 @@ from tilefuse.scheduler.analysis.layouts import padded_layout
 from tilefuse.scheduler.analysis.online_reductions import OnlineReduction, online_form
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.roles import Roles, Side
+from tilefuse.scheduler.passes.online import finite_or_zero, moved_squares
 
 
 @dataclass(frozen=True)
@@ -88,27 +90,24 @@ class _Parts:
 
     def _exponentials(self, online: OnlineReduction) -> TensorView:
         apply, largest = self._apply, self._reduced("maximum", online.value)
-        shift = apply("where", apply("lt", apply("abs", largest), float("inf")), largest, 0)
+        shift = finite_or_zero(self._new.like(self._like), largest)
         # The largest term is 1, so the others need few digits: see docs/numerics.md.
-        below = apply("sub", self._tiled(online.value, -float("inf")), self._spread(shift))
+        below = apply("sub", self._tiled(online.value, -math.inf), self._spread(shift))
         weights = (
-            apply("exp2_term", apply("mul", below, 1.442695041))
+            apply("exp2_term", apply("mul", below, math.log2(math.e)))
             if self._like.dtype is DataType.Float
             else apply("exp", below)
         )
         return apply("mul", self._partial("add", weights), apply("exp", apply("sub", largest, online.shift)))
 
     def _squares(self, online: OnlineReduction) -> TensorView:
-        """Chan's formula: a part adds its own squared deviations, and those of its mean."""
+        """A part adds its own squared deviations, and those of its mean."""
         apply, count = self._apply, self._count()
         mean = apply("mul", self._reduced("add", online.value), apply("div", 1, self._count(least=1)))
-        centre = apply("where", apply("lt", apply("abs", mean), float("inf")), mean, 0)  # not inf - inf
+        centre = finite_or_zero(self._new.like(self._like), mean)
         deviation = apply("sub", self._tiled(online.value, 0), self._spread(centre))
         squares = self._partial("add", self._masked(apply("mul", deviation, deviation)))
-        # Infinities of both signs have no mean. Their squares are infinite, or NaN if the shift is infinite.
-        offset = apply("sub", apply("where", apply("eq", mean, mean), mean, online.shift), online.shift)
-        weighted = apply("where", apply("gt", count, 0), apply("mul", count, apply("mul", offset, offset)), 0)
-        return apply("add", squares, weighted)
+        return apply("add", squares, moved_squares(self._new.like(self._like), count, mean, online.shift))
 
     def _reduced(self, function: str, x: TensorView) -> TensorView:
         if (function, id(x)) not in self._known:

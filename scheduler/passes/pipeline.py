@@ -16,7 +16,7 @@ from tilefuse.fusion.ir.verify import verify
 from tilefuse.scheduler.passes.block_scales import fold_block_scales
 from tilefuse.scheduler.passes.chains import form_chains
 from tilefuse.scheduler.passes.conjugates import sink_conjugates
-from tilefuse.scheduler.passes.equal_sizes import unify_equal_sizes
+from tilefuse.scheduler.passes.equal_sizes import fix_factors, unify_equal_sizes
 from tilefuse.scheduler.passes.gathers import gather_to_masked_sum
 from tilefuse.scheduler.passes.grouped import form_grouped_mma
 from tilefuse.scheduler.passes.int4 import legalize_int4
@@ -45,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     push_slices_into_mma,  # a product that is only used in slices -> one product for each
     gather_to_masked_sum,  # a loss's gather -> a reduction that fits the epilogue
     unify_equal_sizes,  # sizes that happen to be equal become one variable, so that siblings fuse
+    fix_factors,  # sizes whose product is a constant become constants, so that chains can follow them
     form_chains,  # a product, and the reductions and products of its result -> chains that recompute it
 )
 # The planner then runs `split_long_reductions` while it searches. Extraction applies `sink_into_prologue` to

@@ -13,7 +13,7 @@ from tilefuse.scheduler.analysis.layouts import layout_beneath
 from tilefuse.scheduler.passes.rounding import to_round_at_cuts
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
-from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
+from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, RowGroup, Store
 
 MAX_RECOMPUTED = 8  # operations that cost less than writing their result and reading it back
 MAX_STEPS = 32  # that a later, memory-bound kernel repeats without being slowed
@@ -111,7 +111,10 @@ def _keeps_its_range(tv: TensorView) -> bool:
 
 
 def _drop_cheap_stores(cuts: Cuts) -> None:
-    """Recomputes, where it is read, a temporary that follows from another stored value in a few steps."""
+    """Recomputes, where it is read, a temporary that follows from another stored value in a few steps.
+
+    The same goes for one that only spreads smaller values out. Its kernel's reductions are stored instead.
+    """
     stored = cuts.stored
     for value, store in reversed(list(stored.items())):
         if store.memory is not None or value.reduction_axes:
@@ -119,13 +122,20 @@ def _drop_cheap_stores(cuts: Cuts) -> None:
         steps = backward_slice(value.operands, lambda tv: tv in stored or bool(tv.reduction_axes))
         leaves = [tv for tv in steps if tv in stored or tv.reduction_axes or tv.memory is not None]
         large = [tv for tv in leaves if len(long_axes(tv.axes)) >= len(long_axes(value.axes))]
+        is_spread = not large and isinstance(store.group, RowGroup)
+        own = [tv for tv in leaves if is_spread and tv not in stored and cuts.group_of.get(tv) is store.group]
         is_ready = all(
-            stored[tv].group.number <= store.group.number if tv in stored else tv.memory for tv in leaves
+            stored[tv].group.number <= store.group.number if tv in stored else tv.memory or tv in own
+            for tv in leaves
         )
         is_plain = not any(isinstance(tv.definition, Gather) for tv in (value, *steps))
-        if is_ready and is_plain and len(large) <= 1 and len(steps) - len(leaves) < MAX_RECOMPUTED:
+        is_cheap = is_spread or (len(large) <= 1 and len(steps) - len(leaves) < MAX_RECOMPUTED)
+        if is_ready and is_plain and is_cheap:
             del stored[value]
             store.group.stores.remove(store)
+            for reduction in own:
+                stored[reduction] = Store(reduction, store.group, reason=store.reason)
+                store.group.stores.append(stored[reduction])
 
 
 def _check_assertions_apart(cuts: Cuts) -> None:

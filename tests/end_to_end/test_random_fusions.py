@@ -10,6 +10,7 @@ import random
 
 import numpy as np
 import pytest
+import random_chains
 import random_epilogues
 import random_networks
 from error_bounds import reference_and_radii
@@ -54,6 +55,14 @@ def test_random_work_around_products_agrees_with_the_reference(device, share):
 
     for_random_scripts(run, share, FUSIONS // 3, random_epilogues.script, steps=8)
     for_random_scripts(run, share, FUSIONS // 3, random_networks.script, steps=8)
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_random_chained_products_with_masks_agree_with_the_reference(device, share):
+    def run(function, inputs, out, options):
+        check(function, inputs, out, device=device, **options)
+
+    for_random_scripts(run, share, FUSIONS, random_chains.script, steps=2)
 
 
 @pytest.mark.parametrize("share", range(SHARES))

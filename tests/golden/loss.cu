@@ -32,8 +32,8 @@ __device__ __forceinline__ f32 maximum_f32(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-__device__ __forceinline__ f32 exp_term_f32(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+__device__ __forceinline__ f32 exp2_term_f32(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 __device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
@@ -369,8 +369,9 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
                   for (int r2 = 0; r2 < 2; ++r2) {
                     const f32 t4_2 = t4[piece * 32 + i * 16 + r24 * 4 + m2 * 2 + r2];
                     const f32 t1_2 = t4_2 - t1[i * 2 + m2];
-                    const f32 t1_3 = exp_term_f32(t1_2);
-                    t1_add_parts_2[i * 2 + m2] = t1_add_parts_2[i * 2 + m2] + t1_3;
+                    const f32 t1_3 = t1_2 * 1.442695f;
+                    const f32 t1_4 = exp2_term_f32(t1_3);
+                    t1_add_parts_2[i * 2 + m2] = t1_add_parts_2[i * 2 + m2] + t1_4;
                   }
                 }
               }
@@ -389,8 +390,9 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
                   for (int r2 = 0; r2 < 2; ++r2) {
                     const f32 t4_2 = n_tile * 160 + piece * 32 + r24 * 8 + (lane & 3) * 2 + r2 < w_size0 ? t4[piece * 32 + i * 16 + r24 * 4 + m2 * 2 + r2] : (f32)__uint_as_float(0xFF800000);
                     const f32 t1_2 = t4_2 - t1[i * 2 + m2];
-                    const f32 t1_3 = exp_term_f32(t1_2);
-                    t1_add_parts_2[i * 2 + m2] = t1_add_parts_2[i * 2 + m2] + t1_3;
+                    const f32 t1_3 = t1_2 * 1.442695f;
+                    const f32 t1_4 = exp2_term_f32(t1_3);
+                    t1_add_parts_2[i * 2 + m2] = t1_add_parts_2[i * 2 + m2] + t1_4;
                   }
                 }
               }

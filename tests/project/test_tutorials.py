@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from kernels import assert_compiles_cleanly
 
-from examples import tutorial_matmul, tutorial_pointwise, tutorial_transpose
+from examples import tutorial_attention, tutorial_matmul, tutorial_pointwise, tutorial_transpose
 from tilefuse import DataType, ScheduleError, TensorSpec
 from tilefuse.runtime.on_simulator import observe
 
-TUTORIALS = [tutorial_pointwise, tutorial_transpose, tutorial_matmul]
+TUTORIALS = [tutorial_pointwise, tutorial_transpose, tutorial_matmul, tutorial_attention]
 each_tutorial = pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda module: module.__name__)
 
 

@@ -17,7 +17,8 @@ from tilefuse.fusion import reference
 from tilefuse.fusion.casts import round_to, widen
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.ir.nodes import Assertion, CopyOp, Gather, MmaOp, Pointwise, Reduction, View
+from tilefuse.fusion.ir.nodes import Assertion, CopyOp, Gather, MmaOp, Pointwise, Reduction, View, function_of
+from tilefuse.fusion.ir.traverse import backward_slice
 
 # The documented error of each inexact function, in units in the last place.
 ULPS = {
@@ -126,8 +127,21 @@ def _radius(tv, compute, value, operands, errors, shape):
             a, b = (
                 _rounded(*given, x.dtype) for *given, x in zip(operands, errors, tv.operands, strict=True)
             )
+            if tv.dtype.kind is Kind.Float:
+                a, b = (_as_weights(x, *each) for x, *each in zip(tv.operands, operands, (a, b), strict=True))
             return _product(tv.dtype, a, b, shape, reduced, tv.operands[0].dtype.bits == 8)
     return 0.0
+
+
+def _as_weights(factor, value, rounded):
+    """A factor that follows from a product and a reduction may be rounded at another scale, in a chain."""
+    sources = backward_slice([factor], lambda tv: isinstance(tv.definition, MmaOp))
+    has_scores = any(isinstance(tv.definition, MmaOp) for tv in sources)
+    is_weighted = any(isinstance(tv.definition, Reduction) or function_of(tv) == "exp" for tv in sources)
+    if not (has_scores and is_weighted):
+        return rounded
+    (centre, radius), eps = rounded, float(ml_dtypes.finfo(factor.dtype.numpy).eps)
+    return centre, radius + distance(centre, value) + (_finite(value) + radius) * max(eps, 2.0**-20)
 
 
 def _padded(compute, error):

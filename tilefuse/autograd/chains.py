@@ -76,7 +76,7 @@ class Softmaxes:
 
     @property
     def idle_shifts(self) -> set[TensorView]:
-        """The statistics that are subtracted from scores only to keep them in range. They have no gradient."""
+        """The statistics that only keep the scores in range, and so have no gradient."""
         found = set()
         for space in self.spaces:
             subtracted = (

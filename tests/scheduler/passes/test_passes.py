@@ -73,6 +73,18 @@ CASES = {
         [X, W, W + 1],
         lambda f: f.mmas[0].extents == f.mmas[1].extents,
     ),
+    "fix_factors": (
+        lambda x, w: (
+            ops.exp((x @ w).reshape(2, -1)) @ w.reshape(W.size // 2, 2)[: X.shape[0] * W.shape[1] // 2]
+        ),
+        [X, W],
+        lambda f: not any(extent.vars for extent in f.inputs[1].extents),
+    ),
+    "form_chains": (
+        lambda x, w: ops.softmax((x @ w).float(), -1) @ w.T.float(),
+        [X, W],
+        lambda f: [type(tv.definition) for tv in f.mmas] == [nodes.Scores, nodes.WeightedSum],
+    ),
 }
 # The reference cannot compute what these make. The tests of each feature check the values, through kernels.
 WITHOUT_REFERENCE = {
@@ -109,7 +121,7 @@ def test_a_pass(name, monkeypatch):
         for got, wanted in zip(
             *(reference.evaluate(f, inputs, sizes) for f in (result, fusion)), strict=True
         ):
-            np.testing.assert_array_equal(got, wanted)
+            np.testing.assert_allclose(got, wanted, rtol=1e-5 * (name == "form_chains"))  # it divides last
 
 
 def test_the_segmenter_leaves_the_graph_as_it_is():

@@ -95,7 +95,8 @@ def test_products_that_cannot_share_a_kernel_are_still_right(device):
     x, g, u = integers((N, K)), integers((N, K), seed=1), integers((N, K), seed=2)
     run(swiglu, x, g, stored(u, (1, 0)), device=device, kernels=2)
     run(lambda x, g, u: x @ g.T + (x @ u.T).T, x, g, u, device=device, kernels=2, compare=assert_exact)
-    run(lambda x, g: (x @ g.T, x[:, :N] @ (x[:, :N] @ g[:, :N]).T), x, g, device=device, kernels=3)
+    # The last two products make a chain.
+    run(lambda x, g: (x @ g.T, x[:, :N] @ (x[:, :N] @ g[:, :N]).T), x, g, device=device, kernels=2)
 
 
 def test_the_option_and_the_cost_model_decide_and_say_so():
