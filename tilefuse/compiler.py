@@ -209,7 +209,7 @@ class Compiler:
         )
 
     def _lower_in_parallel(self, kernels: list[KernelPlan]) -> None:
-        """A deep model without attention is one region, with dozens of kernels."""
+        """A deep model is one region, with dozens of kernels."""
         if (most := workers.limit(self._target.card is not None)) > 1:
             by_key = {plan_cache.kernel_key(kernel.key, self._target): kernel for kernel in kernels}
             missing = [kernel for key, kernel in by_key.items() if not plan_cache.has_kernel(key)]
