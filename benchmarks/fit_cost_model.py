@@ -8,8 +8,6 @@ import argparse
 import csv
 import dataclasses
 import itertools
-import math
-import multiprocessing
 import random
 import time
 from functools import cache, partial
@@ -17,6 +15,7 @@ from functools import cache, partial
 import numpy as np
 
 import tilefuse
+from benchmarks.shapes import random_shape, serving_shape
 from tilefuse import DataType, MatmulParams, TensorSpec, ops
 from tilefuse.fusion.target.costs import FittedMmaCosts
 from tilefuse.fusion.target.gpu import typical_gpu
@@ -28,26 +27,19 @@ from tilefuse.scheduler.matmul.naming import kernel_name, parse_kernel_name
 from tilefuse.scheduler.matmul.operands import OperandLayout
 from tilefuse.scheduler.matmul.problem import Epilogue, Load, Mainloop, Operands, Problem
 from tilefuse.scheduler.matmul.roles import OutputLayout
+from tilefuse.scheduler.matmul.tailored import tailored
 
 # Candidates timed for each shape: the model's favorites of each kind, and some of the next ones.
-FAVORITES = {("cooperative", "serial"): 7, ("pingpong", "serial"): 2, ("cooperative", "stream"): 3}
-OTHERS = 2
+FAVORITES = {
+    ("cooperative", "serial", True): 4,
+    ("pingpong", "serial", True): 2,
+    ("cooperative", "stream", True): 2,
+    ("cooperative", "parallel", False): 1,
+    ("cooperative", "serial", False): 5,
+    ("cooperative", "cluster", False): 5,
+}  # by schedule, split and whether they come from the table of tiles
+OTHERS = 3
 GELU_OPS = 7
-
-
-def random_shape(rng, skinny=False):
-    """From a few microseconds to a millisecond; M is anything, and N and K are mostly round."""
-
-    def size(low, high, multiple):
-        return multiple * math.ceil(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)
-
-    while True:
-        m = size(*rng.choice([(4, 512), (256, 32768), (1024, 16384)]), rng.choice([1, 64, 256]))
-        n, k = (size(low, 20000, rng.choice([8, 64, 128, 256, 256])) for low in (rng.choice([48, 700]), 200))
-        if skinny and not (m <= 512 and n * k > 4e6):
-            continue
-        if 2e8 < 2 * m * n * k < 5e11:
-            return m, n, k
 
 
 def problem(gelu, bandwidth=3.35e12, l2_bytes=50 << 20):
@@ -70,52 +62,61 @@ def function(name, gelu):
     return tilefuse.jit(layer, params=parse_kernel_name(name))
 
 
-def precompile(job):
-    matrix = TensorSpec((512, 512), DataType.BFloat16)
-    program = function(*job).compile(matrix, matrix, TensorSpec((512,), DataType.BFloat16), device="sim")
-    return len(program.kernels[0].cubin)
+def picks(shape, gelu, rng):
+    """The names of the kernels to time."""
+    table, sizes = _table(gelu), extents(*shape)
+    configs = [*table.configs, *table.finely_split(sizes), *tailored(table.problem, sizes)]
+    order = np.argsort(Model(configs).microseconds(sizes)).tolist()
+    picked = []
+    for kind, count in FAVORITES.items():
+        kinds = ((n, configs[n].schedule, configs[n].split_k_mode, n < len(table.configs)) for n in order)
+        picked += [n for n, *own in kinds if tuple(own) == kind][:count]
+    picked += rng.sample([n for n in order[:50] if n not in picked], OTHERS)
+    return list(dict.fromkeys(kernel_name(configs[n]) for n in picked))
 
 
-def plan(args):
-    """(shape, gelu, kernel names) for each sample."""
-    rng, plans = random.Random(args.seed), []
-    models = [Model(candidates(problem(gelu), MatmulParams())) for gelu in (0, 1)]
-    for number in range(args.shapes):
-        shape, gelu = random_shape(rng, args.skinny), int(number % 8 == 7 and not args.skinny)
-        order = [models[gelu].configs[n] for n in np.argsort(models[gelu].microseconds(extents(*shape)))]
-        picked = []
-        for kind, count in FAVORITES.items():
-            picked += [c for c in order if (c.schedule, c.split_k_mode) == kind][:count]
-        picked += rng.sample([c for c in order[:50] if c not in picked], OTHERS * (not gelu))
-        finer = models[gelu].finely_split(extents(*shape))
-        picked += (
-            [finer[n] for n in np.argsort(Model(finer).microseconds(extents(*shape)))[:2]] if finer else []
-        )
-        plans.append((shape, gelu, [kernel_name(config) for config in picked]))
-    return plans
+@cache
+def _table(gelu):
+    return Model(candidates(problem(gelu), MatmulParams()))
+
+
+def time_shape(job):
+    """A row of the file for each kernel, and one for cuBLAS."""
+    import torch
+
+    from benchmarks import timing
+
+    (m, n, k), gelu, deadline = job
+    if time.time() > deadline:
+        return []
+    names, nbytes = picks((m, n, k), gelu, random.Random(m * n * k)), 2 * (m * k + n * k + m * n)
+    shapes = (m, k), (n, k), (n,), (m, n)
+    for name in names:
+        function(name, gelu).compile(*(TensorSpec(shape, DataType.BFloat16) for shape in shapes[:3]))
+    with timing.card():
+        sets = [[timing.randn(*shape) for shape in shapes] for _ in range(timing.copies(nbytes))]
+        rivals = {name: [partial(function(name, gelu), *s[:3], out=s[3]) for s in sets] for name in names}
+        rivals["cublas"] = [partial(torch.mm, x, w.T, out=out) for x, w, _, out in sets]
+        # A long product must run long enough to meet the power limit.
+        seconds = min(2e-3, 2e-4 + 20 * m * n * k / 700e12)
+        times = timing.race(rivals, 2 * m * n * k, nbytes, turns=3, replays=2, warm_up=1, seconds=seconds)
+        del sets, rivals
+    gpu = driver.card(0).gpu
+    card = int(gpu.memory_bytes_per_second), gpu.l2_bytes
+    return [(m, n, k, gelu, *card, name, f"{us:.2f}") for name, us in times.items()]
 
 
 def measure(args):
-    plans = plan(args)
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        compiling = pool.map_async(
-            precompile, {(name, gelu) for _, gelu, names in plans for name in names}, 1
-        )
-        from benchmarks.timing import copies, race, randn
+    from benchmarks.timing import side_by_side
 
-        compiling.get()
-    print("compiled", flush=True)
-    card = int(driver.card(0).gpu.memory_bytes_per_second), driver.card(0).gpu.l2_bytes
-    deadline = time.monotonic() + args.seconds
+    rng, deadline = random.Random(args.seed), time.time() + args.seconds
+    jobs = [
+        ((serving_shape if number % 3 else random_shape)(rng), int(number % 12 == 9), deadline)
+        for number in range(args.shapes)
+    ]
     with open(args.file, "a", newline="", buffering=1) as file:
-        for (m, n, k), gelu, names in itertools.takewhile(lambda _: time.monotonic() < deadline, plans):
-            nbytes = 2 * (m * k + n * k + m * n)
-            sets = [(randn(m, k), randn(n, k), randn(n), randn(m, n)) for _ in range(copies(nbytes))]
-            rivals = {name: [partial(function(name, gelu), *s[:3], out=s[3]) for s in sets] for name in names}
-            times = race(rivals, 2 * m * n * k, nbytes, turns=2, replays=3, warm_up=1)
-            csv.writer(file).writerows(
-                (m, n, k, gelu, *card, name, f"{us:.2f}") for name, us in times.items()
-            )
+        for rows in side_by_side(time_shape, jobs, args.workers):
+            csv.writer(file).writerows(rows)
 
 
 def read_samples(path):
@@ -123,7 +124,7 @@ def read_samples(path):
         for (m, n, k, gelu, *card), rows in itertools.groupby(
             csv.reader(file), lambda row: tuple(map(int, row[:6]))
         ):
-            names, times = zip(*((row[6], float(row[7])) for row in rows), strict=True)
+            names, times = zip(*((row[6], float(row[7])) for row in rows if row[6] != "cublas"), strict=True)
             configs = [Config(problem(gelu, *card), **parse_kernel_name(name).given()) for name in names]
             yield Model(configs), extents(m, n, k), np.array(times)
 
@@ -166,7 +167,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("action", choices=["measure", "fit"])
     parser.add_argument("file")
-    parser.add_argument("--skinny", action="store_true", help="only shapes that memory holds up")
+    parser.add_argument("--workers", type=int, default=16, help="processes that compile side by side")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=300)
     parser.add_argument("--seconds", type=float, default=180)

@@ -24,7 +24,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks import model_zoo, timing
 
-PEERS = ("eager", "default", "max-autotune")
+PEERS = ("eager", "default", "max-autotune", "never")  # the last is tilefuse with fuse="never"
 SPEED_TARGETS = {"eager": 1.15, "max-autotune": 1.05}  # for the mean of the four from the zoo
 COMPILE_TARGET = 1 / 3
 
@@ -165,10 +165,12 @@ def prepare(workload):
 
 
 def compiled_by(side, model, **options):
-    if side == "tilefuse":
+    if side in ("tilefuse", "never"):
         from tilefuse.backend import compile_graph  # here, so that a first call pays for it, as for Inductor
 
-        return torch.compile(model, backend=compile_graph, options=options)
+        return torch.compile(
+            model, backend=compile_graph, options=options if side == "tilefuse" else {"fuse": side}
+        )
     modes = {"default": "default", "max-autotune": "max-autotune-no-cudagraphs"}
     return model if side == "eager" else torch.compile(model, mode=modes[side])
 

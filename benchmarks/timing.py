@@ -4,13 +4,43 @@ Each rival is captured in a CUDA graph, so launch costs do not count. Its calls 
 to defeat the L2. Rivals take turns in a shuffled order, and each gets the median of its turns.
 """
 
+import concurrent.futures
+import contextlib
 import math
+import multiprocessing
+import os
 import random
 import statistics
 
 import torch
 
 GRAPH_SECONDS = 2e-3
+_lock = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def card():
+    """Keeps the other processes of `side_by_side` off the card."""
+    with _lock:
+        yield
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _share(lock):
+    global _lock
+    _lock, os.environ["TILEFUSE_WORKERS"] = lock, "0"
+
+
+def side_by_side(function, jobs, workers):
+    """Yields the results, in order, from processes that compile at once and take turns at the `card`."""
+    if workers <= 1:
+        yield from map(function, jobs)
+        return
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "tilefuse.backend"])
+    with concurrent.futures.ProcessPoolExecutor(workers, context, _share, (context.Lock(),)) as pool:
+        yield from pool.map(function, jobs)
 
 
 def copies(nbytes):
@@ -34,11 +64,11 @@ def capture(calls, count):
     return graph
 
 
-def race(rivals, flops, nbytes, turns=15, replays=10, warm_up=2):
+def race(rivals, flops, nbytes, turns=15, replays=10, warm_up=2, seconds=GRAPH_SECONDS):
     """Microseconds a call for each rival, given as a list of calls, one for each input set."""
     sets = max(map(len, rivals.values()))
     guess = max(flops / 700e12, nbytes / 3e12, 4e-6)
-    count = sets * max(1, round(GRAPH_SECONDS / (guess * sets)))
+    count = sets * max(1, round(seconds / (guess * sets)))
     graphs = {name: capture(calls, count) for name, calls in rivals.items()}
     order, marks = list(graphs), []
     for turn in range(-warm_up, turns):
@@ -59,7 +89,7 @@ def race(rivals, flops, nbytes, turns=15, replays=10, warm_up=2):
 def check(got, expected, tolerance=5e-3):
     """A result must be right before it is timed. The tolerance is a little over bf16's rounding."""
     error = ((got.float() - expected.float()).norm() / expected.float().norm()).item()
-    if not error < tolerance:
+    if not error < tolerance and not torch.equal(got, expected.to(got.dtype)):
         raise SystemExit(f"wrong result: the relative L2 error is {error:.2e}")
 
 

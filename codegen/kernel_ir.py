@@ -57,6 +57,7 @@ class TensorMap:
     box: tuple[int, ...]  # for im2col: (channels, pixels)
     swizzle_bytes: int = 0
     im2col: Im2col | None = None
+    rounds_to_tf32: bool = False  # to nearest, where wgmma alone would truncate
 
 
 # Values
@@ -258,3 +259,5 @@ class Kernel:
     min_blocks_per_sm: int = 1
     dependent_launch: bool = False  # it waits for the kernel before it by itself, and so may start early
     wraps_grid: bool = False  # it may be launched as several rows of blocks, with some to spare
+    # A launch has up to so many instances, each with arguments and blocks of its own, which count from 0.
+    instances: int = 1

@@ -10,10 +10,11 @@ from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.kernel_ir import Body, Buffer, Kernel, Parameter, Temp
 from tilefuse.codegen.passes.assertions import defer_assertions
 from tilefuse.codegen.passes.asynchronous import await_mmas
-from tilefuse.codegen.passes.grid import may_wrap, wrap_grid
+from tilefuse.codegen.passes.grid import may_wrap, most_instances, wrap_grid
 from tilefuse.codegen.passes.hoist import hoist_divisions
 from tilefuse.codegen.passes.loops import build_loops
 from tilefuse.codegen.passes.pipelining import lower_pipelines, pipeline_loops, specialize_warps
+from tilefuse.codegen.passes.prefetch import prefetch_first_steps
 from tilefuse.codegen.passes.rings import make_rings
 from tilefuse.codegen.passes.skew import skew_loops
 from tilefuse.codegen.passes.synchronize import place_pipeline_operations
@@ -32,6 +33,7 @@ PASSES: tuple[Callable[[Body, Context], Body], ...] = (
     build_loops,  # loop domains and inlining positions -> one nest, with a placeholder for each tensor
     place_pipeline_operations,  # shared tensors get acquire, commit, wait and release
     select_instructions,  # placeholders -> indexed, predicated loads, stores and instructions
+    prefetch_first_steps,  # the first loads are copied to the prologue, as prefetches to the L2
     skew_loops,  # deferred MMAs move into the next iteration
     await_mmas,  # asynchronous MMAs get their fences, and a wait where their registers are next used
     pipeline_loops,  # software pipelining: rings that their readers fill are filled some iterations early
@@ -90,6 +92,7 @@ def lower(fusion: Fusion) -> Lowered:
         min_blocks_per_sm=fusion.min_blocks_per_sm,
         dependent_launch=fusion.dependent_launch,
         wraps_grid=may_wrap(context),
+        instances=most_instances(context, parameters),
     )
     return Lowered(kernel, inputs, outputs)
 

@@ -20,6 +20,7 @@ from tilefuse.fusion.ir.encodings import Conjugated
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import (
     Assertion,
+    Concatenation,
     Constant,
     CopyOp,
     Gather,
@@ -158,6 +159,8 @@ def _compute(tv: TensorView, operands: list[Array], shape: tuple[int, ...], size
             inside = (indices >= 0) & (indices < source.shape[dim])
             taken = np.take_along_axis(source, np.where(inside, indices, 0), dim)
             return np.where(inside, taken, np.zeros((), source.dtype))
+        case Concatenation(dim=dim):
+            return np.concatenate(operands, dim)
         case Reduction(function):
             return _REDUCTIONS[function].reduce(np.broadcast_to(operands[0], shape), axis=reduced)
         case MmaOp((a, b)):

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp
-from tilefuse.fusion.index.expr import Var
+from tilefuse.fusion.index import algebra
+from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.runtime.views import View
 
 # Takes the slots of the inputs, and those of the outputs if the caller has them. Returns the outputs it made.
@@ -33,15 +34,33 @@ class Code:
 class Stage:
     code: Code
     slots: tuple[tuple[Buffer | Temp, int], ...]
-    sizes: tuple[tuple[Var, Var], ...] = ()  # each variable of the kernel, with the job's that it stands for
+    sizes: tuple[tuple[Var, Expr], ...] = ()  # each variable of the kernel, in terms of the job's
+    offsets: tuple[Expr, ...] = ()  # the bytes at which each operand starts in its slot, unless all are 0
+    others: tuple[Stage, ...] = ()  # more instances of a batched kernel
 
     @staticmethod
-    def of(code: Code, slots: Sequence[int], sizes: Sequence[Var]) -> Stage:
-        pairs = zip(code.operands, slots, strict=True)
-        return Stage(code, tuple(pairs), tuple(zip(code.variables, sizes, strict=True)))
+    def of(
+        code: Code,
+        slots: Sequence[int],
+        sizes: Sequence[Expr],
+        offsets: Sequence[Expr] = (),
+        others: Sequence[Stage] = (),
+    ) -> Stage:
+        pairs, values = zip(code.operands, slots, strict=True), zip(code.variables, sizes, strict=True)
+        is_moved = any(offset != 0 for offset in offsets)
+        return Stage(code, tuple(pairs), tuple(values), tuple(offsets) * is_moved, tuple(others))
+
+    @property
+    def instances(self) -> tuple[Stage, ...]:
+        return self, *self.others
 
     def own_sizes(self, sizes: Mapping[Var, int]) -> dict[Var, int]:
-        return {own: sizes[var] for own, var in self.sizes}
+        return {own: algebra.evaluate(size, sizes) for own, size in self.sizes}
+
+    def places(self, sizes: Mapping[Var, int]) -> dict[Buffer | Temp, tuple[int, int]]:
+        """Each operand's slot, and its offset there."""
+        offsets = [algebra.evaluate(offset, sizes) for offset in self.offsets] or [0] * len(self.slots)
+        return {name: (slot, offset) for (name, slot), offset in zip(self.slots, offsets, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +16,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from tilefuse.codegen.kernel_ir import Buffer, Kernel, Temp, TensorMap
-from tilefuse.codegen.passes.grid import grid_shape
+from tilefuse.codegen.passes.grid import grid_shape, parameter_bytes
 from tilefuse.fusion.errors import DeviceError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
@@ -25,7 +26,6 @@ from tilefuse.runtime import driver, tensor_maps
 from tilefuse.runtime.job import Code
 
 _CELL_BYTES = tensor_maps.BYTES  # every parameter gets room and alignment for the largest kind
-_CELL_WORDS = _CELL_BYTES // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,23 +115,26 @@ class _MapCell:
     address: int | None = None  # what the descriptor points to now
 
 
+@dataclass(frozen=True)
+class Instance:
+    """One set of a kernel's arguments."""
+
+    values: Mapping[Var, int]
+    places: Mapping[Buffer | Temp, tuple[int, int]]  # a slot, and an offset in bytes
+    blocks: int
+
+
 class Launch:
     """A kernel at fixed sizes. A call patches addresses and scalars into its arguments, and launches it.
 
     The driver copies the arguments at launch, also into a graph, so one block under a lock serves every call.
     """
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        function: Function,
-        values: Mapping[Var, int],
-        slots: Mapping[Buffer | Temp, int],
-    ) -> None:
-        self._name, self._values = kernel.name, values
+    def __init__(self, kernel: Kernel, function: Function, instances: Sequence[Instance]) -> None:
+        self._name, self._values = kernel.name, instances[0].values
         self._lock = threading.Lock()
-        self._fill_block(kernel, slots)
-        blocks, rows = grid_shape(kernel, algebra.evaluate(kernel.blocks, values))
+        self._fill_block(kernel, instances)
+        blocks, rows = grid_shape(kernel, sum(instance.blocks for instance in instances))
         if blocks > MAX_GRID_BLOCKS or rows > MAX_GRID_ROWS:
             raise DeviceError(
                 f"{kernel.name} needs {blocks * rows} blocks, which is more than its grid holds. "
@@ -150,36 +153,47 @@ class Launch:
         self._launch = driver.entry_point("cuLaunchKernelEx", 4)
         self._replace_address = driver.entry_point("cuTensorMapReplaceAddress", 2)
 
-    def _fill_block(self, kernel: Kernel, slots: Mapping[Buffer | Temp, int]) -> None:
-        count = len(kernel.parameters)
-        room = np.zeros((count + 1) * _CELL_BYTES, np.uint8)
-        block = room[-room.ctypes.data % _CELL_BYTES :][: count * _CELL_BYTES]
+    def _fill_block(self, kernel: Kernel, instances: Sequence[Instance]) -> None:
+        """Each parameter gets a cell. A batched kernel takes one struct, which holds an array for each."""
+        is_batched = kernel.instances > 1
+        widths = [4] * is_batched + [parameter_bytes(p, kernel.index_bits) for p in kernel.parameters]
+        lengths = [-(-width * kernel.instances // 16) * 16 if is_batched else _CELL_BYTES for width in widths]
+        *starts, size = itertools.accumulate(lengths, initial=0)
+        room = np.zeros(size + _CELL_BYTES, np.uint8)
+        block = room[-room.ctypes.data % _CELL_BYTES :][:size]
         self._words = block.view(np.uint64).data
-        start = block.ctypes.data
-        addresses = range(start, start + count * _CELL_BYTES, _CELL_BYTES)
-        self._cells = (ctypes.c_void_p * count)(*addresses)
-        self._pointers: list[tuple[int, int]] = []
+        addresses = [block.ctypes.data + start for start in starts[: 1 if is_batched else None]]
+        self._cells = (ctypes.c_void_p * len(addresses))(*addresses)
+        self._pointers: list[tuple[int, int, int]] = []
         self._scalars: list[tuple[Any, int]] = []
         self._maps: list[_MapCell] = []
-        for i, parameter in enumerate(kernel.parameters):
-            cell = block[i * _CELL_BYTES : (i + 1) * _CELL_BYTES]
+        if is_batched:
+            firsts = block[: 4 * kernel.instances].view(np.uint32)
+            firsts[:] = np.iinfo(np.uint32).max
+            firsts[: len(instances)] = np.cumsum([0, *(instance.blocks for instance in instances[:-1])])
+        for (n, instance), (i, parameter) in itertools.product(
+            enumerate(instances), enumerate(kernel.parameters, start=is_batched)
+        ):
+            start = starts[i] + n * widths[i]
+            cell = block[start : start + widths[i]]
             match parameter:
                 case Buffer():
-                    self._pointers.append((i * _CELL_WORDS, slots[parameter]))
+                    self._pointers.append((start // 8, *instance.places[parameter]))
                 case Temp():
-                    self._scalars.append((cell.view(parameter.dtype.numpy), slots[parameter]))
+                    self._scalars.append((cell.view(parameter.dtype.numpy), instance.places[parameter][0]))
                 case Var():
-                    cell.view(f"int{kernel.index_bits}")[0] = self._values[parameter.origin]
+                    cell.view(f"int{kernel.index_bits}")[0] = instance.values[parameter.origin]
                 case TensorMap(buffer=buffer):
-                    offset = algebra.evaluate(parameter.offset, self._values) * buffer.dtype.bits // 8
-                    self._maps.append(_MapCell(parameter, slots[buffer], offset, addresses[i]))
+                    slot, offset = instance.places[buffer]
+                    offset += algebra.evaluate(parameter.offset, instance.values) * buffer.dtype.bits // 8
+                    self._maps.append(_MapCell(parameter, slot, offset, addresses[i]))
 
     def __call__(self, slots: list[Any], stream: int) -> None:
         """Launches the kernel. The card must be current."""
         with self._lock:
             words = self._words
-            for word, slot in self._pointers:
-                words[word] = slots[slot]
+            for word, slot, offset in self._pointers:
+                words[word] = slots[slot] + offset
             for scalar, slot in self._scalars:
                 scalar[0] = slots[slot]
             for cell in self._maps:

@@ -89,17 +89,25 @@ class CardRunner:
             self._workspace.add(slot, nbytes)
             slot += 1
         for stage in job.stages:
-            kernel, slots = stage.code.kernel, dict(stage.slots)
+            kernel, instances = stage.code.kernel, []
             function = launch.load(self._card, stage.code, is_transient=job.is_transient)
             self._transient += [function] * job.is_transient
-            values = launch.host_values(kernel, function, stage.own_sizes(job.sizes))
-            for needed in kernel.scratch:
-                region = self._zeroed if needed.zeroed else self._workspace
-                region.add(slot, algebra.evaluate(needed.size, values) * needed.buffer.dtype.bytes)
-                slots[needed.buffer] = slot
-                slot += 1
-            if algebra.evaluate(kernel.blocks, values):
-                self._launches.append(launch.Launch(kernel, function, values, slots))
+            for each in stage.instances:
+                values, places = (
+                    launch.host_values(kernel, function, each.own_sizes(job.sizes)),
+                    each.places(job.sizes),
+                )
+                for needed in kernel.scratch:
+                    region = self._zeroed if needed.zeroed else self._workspace
+                    region.add(slot, algebra.evaluate(needed.size, values) * needed.buffer.dtype.bytes)
+                    places[needed.buffer] = slot, 0
+                    slot += 1
+                if blocks := algebra.evaluate(kernel.blocks, values):
+                    instances.append(launch.Instance(values, places, blocks))
+            for start in range(0, len(instances), kernel.instances):
+                self._launches.append(
+                    launch.Launch(kernel, function, instances[start : start + kernel.instances])
+                )
         self._inner_slots = [0] * (slot - first)
 
     def __call__(self, slots: list[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,14 @@ class SimulatorRunner:
         made = [allocate() for allocate in self._allocators]
         addresses = [*slots, *(address for _, address in made)]
         contents = self._memories(addresses)
-        for stage in job.stages:
-            buffers = {name: contents[slot] for name, slot in stage.slots if isinstance(name, Buffer)}
+        for stage in (instance for launch in job.stages for instance in launch.instances):
+            buffers = {
+                name: replace(contents[slot], origin=contents[slot].origin + offset)
+                if offset
+                else contents[slot]
+                for name, (slot, offset) in stage.places(job.sizes).items()
+                if isinstance(name, Buffer)
+            }
             values: dict[Any, Any] = {
                 **stage.own_sizes(job.sizes),
                 RESIDENT_CLUSTERS: observation.resident_clusters,

@@ -51,7 +51,7 @@ def encode(tensor_map: TensorMap, values: Mapping[Var, int], address: int, into:
     dtype = tensor_map.buffer.dtype
     shape = evaluate(tensor_map.shape)
     strides = [stride * dtype.bytes for stride in evaluate(tensor_map.strides)]
-    type_name = _TYPE_NAMES.get(dtype, f"UINT{8 * dtype.bytes}")
+    type_name = "TFLOAT32" if tensor_map.rounds_to_tf32 else _TYPE_NAMES.get(dtype, f"UINT{8 * dtype.bytes}")
     swizzle_name = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
     tensor = (
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type_name}"),

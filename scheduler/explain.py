@@ -55,6 +55,7 @@ _REASONS = {
     Reason.SiblingRefused: "{name} shares an operand with {other} but not its kernel, because {cause}",
     Reason.FollowsChain: "{it} is not part of the chain of products that computes it",
     Reason.EntersChain: "{it} is part of a chain of products, which reads it",
+    Reason.ManyPieces: "{it} joins too many pieces to choose among them for each element",
     Reason.ReadsManyTimes: "{it} is a matrix product, which reads each element many times",
     Reason.LoadsOperands: "{it} loads its operands from global memory",
     Reason.LoadsScales: "{it} loads its scales from global memory",
@@ -124,6 +125,8 @@ def explain(plan: Plan) -> str:
         lines.append(
             f"{number}. {step.fusion.name}" + f", with the code of kernel {first}" * (first < number)
         )
+        if step.others:
+            lines.append(f"   one launch for {len(step.instances)} uses, of which the first")
         count = len(step.inputs)
         lines.append(
             f"   reads  {_listed(step, (each for each in step.operands[:count] if _is_read(each[0])))}"

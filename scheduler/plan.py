@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.index.expr import ZERO, Expr, Var
 from tilefuse.fusion.ir.fingerprint import Fingerprint, digest, fingerprint
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Purpose
 from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.scheduler.matmul.params import MatmulParams
@@ -22,26 +23,28 @@ class Options:
     schedule: Callable[[Fusion], object] | None = None
     fuse: Literal["auto", "always", "never"] = "auto"
     forms_chains: bool = True
-    allow_tf32: bool = False
+    allow_tf32: tuple[Purpose, ...] = ()
     keeps_names: bool = True  # or else kernels number their tensors, so that more programs share them
 
 
 @dataclass(frozen=True)
-class Input:
-    position: int  # in the whole fusion's inputs
+class Slot:
+    """The memory in which a kernel's operand lies. A piece of a concatenation starts inside it."""
 
-
-@dataclass(frozen=True)
-class Output:
     position: int
+    offset_bytes: Expr = field(default=ZERO, compare=False)
 
 
-@dataclass(frozen=True)
-class Temporary:
-    position: int  # in `Plan.temporary_bytes`
+class Input(Slot):
+    """One of the whole fusion's inputs."""
 
 
-Slot: TypeAlias = Input | Output | Temporary
+class Output(Slot):
+    """One of the whole fusion's outputs."""
+
+
+class Temporary(Slot):
+    """One of `Plan.temporary_bytes`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,11 @@ class KernelPlan:
     schedule: Callable[[Fusion, Any], object]  # by hand, it may run passes first and return their result
     choice: Hashable  # a frozen record, whose `repr` is the same in every process
     params: MatmulParams | None = None
+    is_batched: bool = False
+
+    @cached_property
+    def batched(self) -> KernelPlan:
+        return replace(self, is_batched=True)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -61,12 +69,15 @@ class KernelPlan:
     def key(self) -> str:
         """A digest that is equal, in any process, for plans that give the same CUDA."""
         recipe = f"{self.schedule.__module__}.{self.schedule.__qualname__}"
-        return digest(self.fingerprint.digest, self.fingerprint.names, recipe, repr(self.choice))
+        return digest(
+            self.fingerprint.digest, self.fingerprint.names, recipe, repr(self.choice), self.is_batched
+        )
 
     @cached_property
     def scheduled(self) -> Fusion:
         """A scheduled copy of the fusion. Its name is the kernel's."""
         fusion = copy_fusion(self.fusion)
+        fusion.is_batched = self.is_batched
         result = self.schedule(fusion, self.choice)
         return result if isinstance(result, Fusion) else fusion
 
@@ -78,10 +89,15 @@ class Step:
     kernel: KernelPlan
     inputs: tuple[Slot, ...]  # one for each of the kernel's
     outputs: tuple[Slot, ...]
-    sizes: tuple[Var, ...]  # the plan's variable for each that the kernel's fingerprint lists
+    sizes: tuple[Expr, ...]  # in the plan's variables, for each that the kernel's fingerprint lists
     names: tuple[str, ...]  # of what lies in the slots
     cuts: tuple[Rejection, ...] = ()  # why the kernel ends where it does
     fused: tuple[tuple[Feature, Reason], ...] = ()
+    others: tuple[Step, ...] = ()  # independent uses of the kernel that are part of the same launch
+
+    @property
+    def instances(self) -> tuple[Step, ...]:
+        return self, *self.others
 
     @property
     def fusion(self) -> Fusion:

@@ -42,9 +42,9 @@ from tilefuse.scheduler.plan import (
 from tilefuse.scheduler.protocol import SegmentKind, Stages
 from tilefuse.scheduler.rejections import Feature, Reason, Rejection
 from tilefuse.scheduler.schedulers import CACHE_ENTRIES, Kernels
+from tilefuse.scheduler.segment.cuts import Probe
 from tilefuse.scheduler.segment.extract import Segment, extract
 from tilefuse.scheduler.segment.groups import Refusals
-from tilefuse.scheduler.segment.operands import Operand
 from tilefuse.scheduler.segment.segmenter import segment
 from tilefuse.scheduler.sizes import SizeClass
 
@@ -71,7 +71,7 @@ class _Use:
 
     segment: Segment
     graph: _Graph
-    variables: Mapping[Var, Var]  # the segment's own, by the graph's
+    variables: Mapping[Var, Expr]  # what each of the graph's stands for
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +80,11 @@ class _Partition:
 
     uses: Sequence[_Use]
     temporary_bytes: tuple[Expr, ...] = ()
-    probes: Sequence[
-        tuple[Operand, bool]
-    ] = ()  # the layouts that were tried, and whether each could be loaded
+    probes: Sequence[Probe] = ()
     unsplit: frozenset[TensorView] = frozenset()  # long reductions that no epilogue took
 
     def holds(self, sizes: SizeClass) -> bool:
-        return all((operand.obstacle(sizes) is None) == answer for operand, answer in self.probes)
+        return all(question(sizes) == answer for question, answer in self.probes)
 
 
 class Planner:
@@ -114,7 +112,11 @@ class Planner:
                 fusion, variables = number_names(fusion, found)
             self._shared[key] = _Graph(fusion, segment.kind, self._options), variables
         graph, variables = self._shared[key]
-        return _Use(segment, graph, dict(zip(variables, found.variables, strict=True)))
+        return _Use(
+            segment,
+            graph,
+            {var: segment.sizes.get(own, own) for var, own in zip(variables, found.variables, strict=True)},
+        )
 
 
 class _Search:
@@ -130,10 +132,16 @@ class _Search:
         partition = self._best(self._planner.prepared(fusion, sizes), sizes, disabled)
         steps: list[Step] = []
         workspaces = []  # each segment's own temporaries, which all start at the same one
-        for use in partition.uses:
-            own = self._segment_plan(use.graph, sizes.renamed(use.variables))
-            steps += self._placed(use, own, len(partition.temporary_bytes))
-            workspaces.append([_in_variables(size, use.variables) for size in own.temporary_bytes])
+        for _, batch in itertools.groupby(partition.uses, lambda use: use.segment.batch):
+            alike: dict[Hashable, list[Step]] = {}
+            for use in batch:
+                own = self._segment_plan(use.graph, sizes.renamed(use.variables))
+                for step in self._placed(use, own, len(partition.temporary_bytes)):
+                    is_whole = len(own.steps) == 1 and not own.temporary_bytes
+                    can_batch = is_whole and step.kernel.fusion.index_bits == 32
+                    alike.setdefault(step.kernel if can_batch else step, []).append(step)
+                workspaces.append([_in_variables(size, use.variables) for size in own.temporary_bytes])
+            steps += map(_one_launch, alike.values())
         needs = (reduce(algebra.maximum, each) for each in itertools.zip_longest(*workspaces, fillvalue=ZERO))
         return Plan(tuple(steps), (*partition.temporary_bytes, *needs))
 
@@ -270,15 +278,21 @@ class _Search:
         names = {slot: tv.name for slot, tv in zip((*segment.inputs, *segment.outputs), tensors, strict=True)}
         for step in own.steps:
             is_first = step is own.steps[0]
-            new = _moved(step, segment.inputs, segment.outputs, first_temporary)
+            new = _moved(step, segment.inputs, segment.outputs, first_temporary, use.variables)
             cuts = (why for slot, why in segment.cuts if slot in new.outputs)
             yield replace(
                 new,
-                sizes=tuple(use.variables[var] for var in step.sizes),
                 names=tuple(map(names.get, (*new.inputs, *new.outputs), step.names)),
                 cuts=(*segment.notes * is_first, *cuts, *step.cuts),
                 fused=tuple(self._reasons(segment)) if is_first else (),
             )
+
+
+def _one_launch(steps: Sequence[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    first, *others = (replace(step, kernel=step.kernel.batched) for step in steps)
+    return replace(first, others=tuple(others), cuts=tuple(cut for step in steps for cut in step.cuts)[-1:])
 
 
 def _microseconds(graph: _Graph, sizes: SizeClass) -> float:
@@ -307,16 +321,32 @@ def _alone(kernel: KernelPlan) -> Plan:
     return Plan((Step(kernel, tuple(inputs), tuple(outputs), kernel.fingerprint.variables, names),))
 
 
-def _moved(step: Step, inputs: Sequence[Slot], outputs: Sequence[Slot], first_temporary: int) -> Step:
-    """A step of an inner plan, in the slots of the plan around it."""
+def _moved(
+    step: Step,
+    inputs: Sequence[Slot],
+    outputs: Sequence[Slot],
+    first_temporary: int,
+    variables: Mapping[Var, Expr] | None = None,
+) -> Step:
+    """A step of an inner plan, in the slots and the `variables` of the plan around it."""
+
+    def size(e: Expr) -> Expr:
+        return e if variables is None else _in_variables(e, variables)
 
     def outer(slot: Slot) -> Slot:
         if isinstance(slot, Temporary):
-            return Temporary(first_temporary + slot.position)
-        return (inputs if isinstance(slot, Input) else outputs)[slot.position]
+            return Temporary(first_temporary + slot.position, size(slot.offset_bytes))
+        found = (inputs if isinstance(slot, Input) else outputs)[slot.position]
+        return replace(found, offset_bytes=found.offset_bytes + size(slot.offset_bytes))
 
-    return replace(step, inputs=tuple(map(outer, step.inputs)), outputs=tuple(map(outer, step.outputs)))
+    return replace(
+        step,
+        inputs=tuple(map(outer, step.inputs)),
+        outputs=tuple(map(outer, step.outputs)),
+        sizes=tuple(map(size, step.sizes)),
+        others=tuple(_moved(other, inputs, outputs, first_temporary, variables) for other in step.others),
+    )
 
 
-def _in_variables(e: Expr, variables: Mapping[Var, Var]) -> Expr:
+def _in_variables(e: Expr, variables: Mapping[Var, Expr]) -> Expr:
     return algebra.substitute(e, {var: variables[var.origin] for var in e.vars})

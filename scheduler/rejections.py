@@ -54,6 +54,7 @@ class Reason(Enum):
     SiblingRefused = auto()
     FollowsChain = auto()
     EntersChain = auto()
+    ManyPieces = auto()
 
     # Why a product's operand goes through memory.
     ReadsManyTimes = auto()

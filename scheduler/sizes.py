@@ -95,12 +95,26 @@ class SizeClass(dict[Var, int]):
             return self[a] == self[b]
         return self._leaders.get(a, a) == self._leaders.get(b, b)
 
-    def renamed(self, sources: Mapping[Var, Var]) -> SizeClass:
-        """The class of other variables, each of which stands for its source here."""
+    def divisor_of(self, e: Expr) -> int:
+        """A number that divides the expression in every member."""
+        if self.is_exact(e):
+            return abs(int(algebra.evaluate(e, self)))
+        return algebra.substitute(e, {var: var.refined(divisor=self.divisor(var)) for var in e.vars}).divisor
+
+    def renamed(self, sources: Mapping[Var, Expr]) -> SizeClass:
+        """The class of other variables, each of which stands for a product of these."""
+        named = {var: source.origin for var, source in sources.items() if isinstance(source, Var)}
+        divisors = {var: self._divisors[source] for var, source in named.items() if source in self._divisors}
+        divisors |= {
+            var: self.divisor_of(e) for var, e in sources.items() if var not in named and not self.is_exact(e)
+        }
         return SizeClass(
-            {var: self[source] for var, source in sources.items()},
-            {var: self._divisors[source] for var, source in sources.items() if source in self._divisors},
-            {var: self._leaders[source] for var, source in sources.items() if source in self._leaders},
+            {
+                var: self[named[var]] if var in named else algebra.evaluate(e, self)
+                for var, e in sources.items()
+            },
+            divisors,
+            {var: self._leaders[source] for var, source in named.items() if source in self._leaders},
         )
 
     @property

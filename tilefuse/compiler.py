@@ -204,9 +204,9 @@ class Compiler:
     # Kernels
 
     def _stage(self, step: Step, number: Callable[[Slot], int]) -> Stage:
-        return Stage.of(
-            self._cached_code(step.kernel), [*map(number, (*step.inputs, *step.outputs))], step.sizes
-        )
+        slots, others = (*step.inputs, *step.outputs), [self._stage(other, number) for other in step.others]
+        offsets = [slot.offset_bytes for slot in slots]
+        return Stage.of(self._cached_code(step.kernel), [*map(number, slots)], step.sizes, offsets, others)
 
     def _lower_in_parallel(self, kernels: list[KernelPlan]) -> None:
         """A deep model is one region, with dozens of kernels."""

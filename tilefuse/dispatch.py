@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilefuse import arguments, overlap
@@ -118,7 +118,11 @@ class Dispatcher:
         self._lock = threading.RLock()  # over all but the warm path, which only reads `_prepared`
         self._prepared: PreparedCalls[_Prepared] = PreparedCalls()
         self._neighbours: dict[tuple[Any, ...], overlap.Neighbours] = {}
-        self._traces = Traces(source, Trace, self._prepared.forget)
+        self._traces = Traces(
+            source,
+            partial(Trace, options=options),
+            self._prepared.forget,
+        )
         self._compilers: MutableMapping[Trace, dict[tuple[Fusion, Target], Compiler]] = (
             weakref.WeakKeyDictionary()
         )

@@ -10,12 +10,19 @@ from typing import Any, Literal
 
 from tilefuse.fusion.errors import DeviceError, InputError, ScheduleError
 from tilefuse.fusion.ir.graph import Fusion
+from tilefuse.fusion.ir.nodes import Purpose
 from tilefuse.fusion.target.gpu import Gpu, typical_gpu
 from tilefuse.runtime import driver
 from tilefuse.scheduler import plan
 from tilefuse.scheduler.matmul.params import MatmulParams
 
 _DEFAULT_ARCH = "sm_90a"
+_TF32: dict[object, tuple[Purpose, ...]] = {
+    False: (),
+    True: tuple(Purpose),
+    "matmul": (Purpose.Matmul,),
+    "conv": (Purpose.Convolution, Purpose.FilterGradient),
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Options:
     schedule: Callable[[Fusion], object] | None = None
     tune: bool = False
     fuse: Literal["auto", "always", "never"] = "auto"
-    allow_tf32: bool = False
+    allow_tf32: bool | Literal["matmul", "conv"] = False
 
     def __post_init__(self) -> None:
         if self.device is not None:
@@ -44,6 +51,8 @@ class Options:
             )
         if self.fuse not in ("auto", "always", "never"):
             raise ScheduleError(f"fuse={self.fuse!r} is unknown. Use 'auto', 'always' or 'never'.")
+        if self.allow_tf32 not in tuple(_TF32):
+            raise ScheduleError(f"allow_tf32={self.allow_tf32!r} must be True, False, 'matmul' or 'conv'.")
         if self.tune not in (True, False):
             raise ScheduleError(f"tune={self.tune!r} must be True or False.")
         if self.tune and self.schedule is not None:
@@ -57,7 +66,7 @@ class Options:
     def for_planner(self, *, keeps_names: bool) -> plan.Options:
         forms_chains = self.fuse != "never" and self.schedule is None
         return plan.Options(
-            self.params, self.schedule, self.fuse, forms_chains, bool(self.allow_tf32), keeps_names
+            self.params, self.schedule, self.fuse, forms_chains, _TF32[self.allow_tf32], keeps_names
         )
 
 

@@ -97,10 +97,12 @@ def load_plan(name: str, variables: Sequence[Var], target: Target) -> Launches |
     try:
         steps, temporary_bytes, tuned = serial.loads((store.PLANS.load(name) or {})["data.json"], variables)
         stages, params = [], []
-        for kernel, slots, sizes, given in steps:
+        for kernel, (first, *others), given in steps:
             if (code := load_kernel(kernel, target)) is None:
                 return None
-            stages.append(Stage.of(code, slots, sizes))
+            stages.append(
+                replace(Stage.of(code, *first), others=tuple(Stage.of(code, *each) for each in others))
+            )
             params.append(given and MatmulParams(**given))
     except (KeyError, ValueError, TypeError):
         return None
@@ -111,8 +113,10 @@ def save_plan(name: str, variables: Sequence[Var], launches: Launches) -> None:
     steps = [
         (
             stage.code.key,
-            [slot for _, slot in stage.slots],
-            [var for _, var in stage.sizes],
+            [
+                ([slot for _, slot in s.slots], [size for _, size in s.sizes], s.offsets)
+                for s in stage.instances
+            ],
             params and params.given(),
         )
         for stage, params in zip(launches.stages, launches.params, strict=True)

@@ -27,6 +27,7 @@ from tilefuse.fusion.ops.context import building, require_current
 from tilefuse.fusion.ops.hints import error_hints
 from tilefuse.fusion.ops.promotion import is_weak
 from tilefuse.guards.libraries import is_torch
+from tilefuse.options import Options
 from tilefuse.result_order import Order, ResultOrders
 from tilefuse.runtime.views import View
 from tilefuse.specialization import Layout, Specialization
@@ -132,8 +133,11 @@ class Trace:
         call: Call,
         inputs: Sequence[Argument],
         specializations: Sequence[Specialization],
+        *,
+        options: Options,
     ) -> None:
         self.fusion = Fusion(identifier(source.name))
+        self.fusion.convolves_in_tf32 = options.allow_tf32 in (True, "conv")
         self.size_variables: list[dict[int, Var]] = []
         self._stride_variables: list[dict[int, Var]] = []
         self.returned: list[TensorView] = []

@@ -43,6 +43,7 @@ class Context:
         self.scratch: list[Scratch] = []
         self.rings: list[Ring] = []
         self.setup: Body = ()  # for one thread to run first, beside the rings' own
+        self.early: Body = ()  # which runs beside that, and may not touch global memory
         self.state: Body = ()  # variables that the computing warps keep from one tile to the next
         self.derived: dict[Var, Expr] = {}
         self.names: dict[Expr, str] = {}  # for the index expressions that deserve a variable

@@ -17,6 +17,7 @@ from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule import inlining
 from tilefuse.fusion.schedule.domain import IterDomain, Position
 from tilefuse.fusion.schedule.parallel import Grid, MemoryType, Multicast, Ranks, Threads, Turns
+from tilefuse.fusion.schedule.tile_scheduler import ClusterSplitK
 from tilefuse.fusion.target.gpu import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, WARP_THREADS
 
 NAMED_BARRIERS = 16
@@ -111,6 +112,7 @@ class Geometry:
         self.producer_warps = self.role.warps if self.role else 0
         self.threads = (self.producer_warps + self.teams * team_warps) * WARP_THREADS
         self.cluster = max(_reach(digits(tv, Ranks)) for tv in tensors)
+        self.blocks_in_step = self._blocks_in_step(tensors)
         grids = (ONE if (axis := grid_axis(tv)) is None else axis.extent for tv in fusion.outputs)
         self.clusters = functools.reduce(algebra.maximum, grids)
         self._check(fusion, tensors)
@@ -136,6 +138,16 @@ class Geometry:
             self.producer = WarpRole(self.role.warps * WARP_THREADS, producer_thread)
         self._barriers: dict[tuple[bool, int], int] = {}
         self._next_barrier = 1
+
+    def _blocks_in_step(self, tensors: list[TensorView]) -> int:
+        """How many neighbouring blocks of a cluster take the same steps, and so can share their loads."""
+        for tv in tensors:
+            if isinstance(sharing := tv.sharing, ClusterSplitK):
+                ranks = digits(tv, Ranks, (sharing.part,))
+                if not ranks or _reach(ranks) != self.cluster:
+                    raise refuse(tv, f"{sharing.part} must be the slowest of the ClusterRank loops.")
+                return ranks[0][0]
+        return self.cluster
 
     def _check(self, fusion: Fusion, tensors: list[TensorView]) -> None:
         if self.threads > MAX_BLOCK_THREADS:

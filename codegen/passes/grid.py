@@ -1,13 +1,18 @@
-"""Grids of more blocks than CUDA's first grid dimension holds, which are launched as several rows."""
+"""Grids other than one row of blocks: several rows for a huge kernel, or instances of a small one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilefuse.codegen.analysis.context import Context
-from tilefuse.codegen.kernel_ir import Body, Kernel, Let, Special, Stmt
+from tilefuse.codegen.kernel_ir import Body, Kernel, Let, Parameter, Special, Stmt, Temp
 from tilefuse.codegen.rewrite import expand, when
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.target.gpu import MAX_GRID_BLOCKS, RESIDENT_CLUSTERS
+
+MAX_PARAMETER_BYTES = 4096
+MOST_INSTANCES = 64
 
 
 def may_wrap(context: Context) -> bool:
@@ -26,6 +31,23 @@ def wrap_grid(body: Body, context: Context) -> Body:
 
     has_work = algebra.less(launched, geometry.clusters * geometry.cluster)
     return Let(launched, Special.WrappedBlock), *when(has_work, expand(body, renumbered))
+
+
+def most_instances(context: Context, parameters: Sequence[Parameter]) -> int:
+    """How many sets of arguments a launch has room for, each with the number of its first block."""
+    if not context.fusion.is_batched:
+        return 1
+    geometry = context.geometry
+    assert not (context.scratch or context.tensor_maps or may_wrap(context) or geometry.cluster > 1)
+    assert RESIDENT_CLUSTERS not in geometry.clusters.vars
+    each = 4 + sum(parameter_bytes(parameter, 32) for parameter in parameters)
+    return 1 << min(MOST_INSTANCES, max(1, (MAX_PARAMETER_BYTES - 64) // each)).bit_length() - 1
+
+
+def parameter_bytes(parameter: Parameter, index_bits: int) -> int:
+    if isinstance(parameter, Temp):
+        return parameter.dtype.bytes
+    return index_bits // 8 if isinstance(parameter, Var) else 8
 
 
 def grid_shape(kernel: Kernel, blocks: int) -> tuple[int, int]:

@@ -265,6 +265,7 @@ def lower_pipelines(body: Body, context: Context) -> Body:
             algebra.equal(geometry.thread, 0),
             [*prefetches, *setup, *[Call(ptx.FenceBarrierInit())] * bool(setup)],
         )
+    start += context.early
     if setup:
         start += (Call(ptx.ClusterSync() if geometry.cluster > 1 else ptx.BlockSync()),)
     if context.fusion.dependent_launch:

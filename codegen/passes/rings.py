@@ -156,12 +156,18 @@ class BarrierRing(Ring):
         by_tma = [tv for tv in pipeline.tensors if copy_kind(tv) is Copy.Tma]
         self.bytes = sum(context.on_chip[tv].elements * tv.dtype.bytes for tv in by_tma)
         self.threads_write = len(by_tma) < len(pipeline.tensors)
+        # cp.async can arrive on the barrier by itself, unless a proxy fence must come between the two.
+        by_threads = [tv for tv in pipeline.tensors if tv not in by_tma]
+        their_readers = (reader for tv in by_threads for reader in context.placement.readers[tv])
+        self.copies_arrive = all(copy_kind(tv) is Copy.Async for tv in by_threads) and not any(
+            uses_wgmma(reader) or copy_kind(reader) is Copy.Tma for reader in their_readers
+        )
         # A barrier alone does not keep TMA from refilling a slot while ordinary loads from it are pending.
         readers = (reader for tv in by_tma for reader in context.placement.readers[tv])
         self.fences_reads = self.repeats and not all(map(uses_wgmma, readers))
         kinds = [kind for tv in by_tma for kind in tv.parallel.values()]
         is_multicast = any(isinstance(kind, Multicast) and not kind.rank.is_broadcast for kind in kinds)
-        self.blocks = self.geometry.cluster if is_multicast else 1
+        self.blocks = self.geometry.blocks_in_step if is_multicast else 1
         self.full, self.empty = (
             Buffer(name, DataType.Int, MemoryType.Shared, self.stages * self.group.count, 8)
             for name in ("full", "empty")
@@ -184,7 +190,8 @@ class BarrierRing(Ring):
         return self._at(self.full, self.cursor.write)
 
     def setup(self) -> Body:
-        writers = (self.bytes > 0) + self.threads_write * self.group.threads // WARP_THREADS
+        together = 1 if self.copies_arrive else WARP_THREADS
+        writers = (self.bytes > 0) + self.threads_write * self.group.threads // together
         readers = self.geometry.compute.threads if self.has_producer else self.group.threads
         arrivals = {self.full: writers, self.empty: readers // WARP_THREADS * self.blocks}
         return unrolled(
@@ -214,7 +221,9 @@ class BarrierRing(Ring):
 
     def commit(self) -> Body:
         published: Body = ()
-        if self.threads_write:
+        if self.threads_write and self.copies_arrive:
+            published = (Call(ptx.CpAsyncArrive(), (self.filling,)),)
+        elif self.threads_write:
             lane = self.group.thread % WARP_THREADS
             published = (
                 *[Call(ptx.CpAsyncCommit()), Call(ptx.CpAsyncWait(0))] * self._uses_cp_async,
@@ -238,10 +247,10 @@ class BarrierRing(Ring):
         )
         if self.blocks == 1:
             return (*lanes_read, *when(algebra.equal(lane, 0), [Call(ptx.BarrierArrive(), (barrier,))]))
-        return (
-            *lanes_read,
-            *when(algebra.less(lane, self.blocks), [Call(ptx.BarrierArriveAt(), (barrier, lane))]),
+        arrive = Call(
+            ptx.BarrierArriveAt(), (barrier, self.geometry.rank // self.blocks * self.blocks + lane)
         )
+        return (*lanes_read, *when(algebra.less(lane, self.blocks), [arrive]))
 
     def advance(self) -> Body:
         return _advance(self.cursor.read, self.stages, self.phase)

@@ -18,7 +18,7 @@ from tilefuse.fusion.ir import scalars
 _CALLED = {
     *cuda_scalar.DEFINITIONS,
     *(name + suffix for name in (*scalars.FUNCTIONS, "fabs", "rint") for suffix in ("", "f")),
-    *("min", "max", "smem"),
+    *("min", "max", "smem", "batch", "instance"),
 }
 
 
@@ -100,6 +100,8 @@ class _Printer:
         match arg:
             case Expr():
                 return self.indices.write(arg)
+            case ir.Special.Block if self.kernel.instances > 1:
+                return f"{arg.value} - batch.first_block[instance]"
             case ir.Special():
                 return arg.value
             case ir.TensorMap():
@@ -180,15 +182,34 @@ class _Printer:
             return f"{pointer} {self.names.declare(parameter, parameter.name)}"
         return f"const {self.declaration(parameter)}"
 
+    def plain_head(self, head: str) -> Iterator[str]:
+        kernel = self.kernel
+        yield from (head, f"{kernel.name}(" + ") {" * (not kernel.parameters))
+        for number, parameter in enumerate(kernel.parameters, start=1):
+            end = "," if number < len(kernel.parameters) else ") {"
+            yield Line(f"    {self.parameter(parameter)}{end}", parameter)
+
+    def batched_head(self, head: str) -> Iterator[str]:
+        """One parameter holds an array for each of the kernel's. A block bisects to find its instance."""
+        kernel, count = self.kernel, self.kernel.instances
+        declared = {parameter: self.parameter(parameter) for parameter in kernel.parameters}
+        yield from ("struct Batch {", f"  alignas(16) unsigned first_block[{count}];")
+        yield from (
+            f"  alignas(16) {text.replace(' __restrict__', '')}[{count}];" for text in declared.values()
+        )
+        yield from ("};", "", head, f"{kernel.name}(const __grid_constant__ Batch batch) {{")
+        yield from ("  int instance = 0;", "  #pragma unroll")
+        yield f"  for (int step = {count // 2}; step > 0; step /= 2)"
+        yield "    if (blockIdx.x >= batch.first_block[instance + step]) instance += step;"
+        for parameter, text in declared.items():
+            yield Line(f"  {text} = batch.{self.names[parameter]}[instance];", parameter)
+
     def function(self) -> list[str]:
         kernel = self.kernel
         cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
         bounds = f"__launch_bounds__({kernel.threads}, {kernel.min_blocks_per_sm})"
-        lines = [f'extern "C" __global__ void {bounds}{cluster}']
-        lines.append(f"{kernel.name}(" + ") {" * (not kernel.parameters))
-        for number, parameter in enumerate(kernel.parameters, start=1):
-            end = "," if number < len(kernel.parameters) else ") {"
-            lines.append(Line(f"    {self.parameter(parameter)}{end}", parameter))
+        head = f'extern "C" __global__ void {bounds}{cluster}'
+        lines = list(self.batched_head(head) if kernel.instances > 1 else self.plain_head(head))
         lines += ["  extern __shared__ __align__(1024) char smem[];"] * bool(kernel.shared)
         for buffer, offset in kernel.shared.items():
             kind, name = buffer.dtype.short, self.names.declare(buffer, buffer.name)

@@ -22,10 +22,12 @@ from tilefuse.codegen.ptx.barriers import (
 )
 from tilefuse.codegen.ptx.copies import (
     CpAsync,
+    CpAsyncArrive,
     CpAsyncCommit,
     CpAsyncWait,
     PrefetchTensorMap,
     TmaLoad,
+    TmaPrefetch,
     TmaStore,
     TmaStoreCommit,
     TmaStoreWait,
@@ -54,6 +56,7 @@ __all__ = [
     "CopyVector",
     "CountArrival",
     "CpAsync",
+    "CpAsyncArrive",
     "CpAsyncCommit",
     "CpAsyncWait",
     "FenceBarrierInit",
@@ -71,6 +74,7 @@ __all__ = [
     "ShuffleXor",
     "StoreMatrix",
     "TmaLoad",
+    "TmaPrefetch",
     "TmaStore",
     "TmaStoreCommit",
     "TmaStoreWait",

@@ -46,6 +46,20 @@ class TmaLoad(Instruction):
 
 
 @dataclass(frozen=True)
+class TmaPrefetch(Instruction):
+    """Brings a box to the L2. Takes (map, *coordinates)."""
+
+    rank: int
+
+    def signature(self) -> str:
+        return "const TensorMap& map, " + ", ".join(f"int c{i}" for i in range(self.rank))
+
+    def body(self) -> str:
+        code = f"cp.async.bulk.prefetch.tensor.{self.rank}d.L2.global [%0, {slots(1, self.rank)}];"
+        return asm_statement(code, ", ".join(['"l"(&map)', *(f'"r"(c{i})' for i in range(self.rank))]))
+
+
+@dataclass(frozen=True)
 class TmaStore(Instruction):
     """Stores a box by TMA. Takes (map, shared, *coordinates)."""
 
@@ -101,3 +115,12 @@ class CpAsyncWait(Instruction):
 
     pending: int
     code = "cp.async.wait_group {pending};"
+
+
+@dataclass(frozen=True)
+class CpAsyncArrive(Instruction):
+    """Arrives on an mbarrier once this thread's `cp.async` copies so far have landed. Takes (mbarrier)."""
+
+    parameters = "i64* bar"
+    code = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+    operands = '"r"(smem_address(bar))'

@@ -114,7 +114,7 @@ class ShuffleXor(Instruction):
 
 @dataclass(frozen=True)
 class Send(Instruction):
-    """Writes registers to another block's shared memory, and counts the bytes on that block's mbarrier.
+    """Writes 4, 8 or 16 bytes to another block's shared memory, and counts them on that block's mbarrier.
 
     Takes (to, from, mbarrier, rank).
     """
@@ -123,12 +123,13 @@ class Send(Instruction):
     parameters = "void* to, const void* from, i64* bar, int rank"
 
     def body(self) -> str:
-        word, constraint = ("u32", "r") if self.bytes == 4 else ("u64", "l")
+        count = self.bytes // 4
+        kind, words = (f"v{count}.b32", slots(3, count)) if count > 1 else ("b32", "%3")
         return (
-            'asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %3; '
-            'mapa.shared::cluster.u32 b, %2, %3;"\n'
-            f'             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b{8 * self.bytes} '
-            '[a], %1, [b];}"\n'
-            f'             :: "r"(smem_address(to)), "{constraint}"(*(const {word}*)from), '
-            '"r"(smem_address(bar)), "r"(rank) : "memory");'
+            'asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; '
+            'mapa.shared::cluster.u32 b, %1, %2;"\n'
+            f'             "st.async.shared::cluster.mbarrier::complete_tx::bytes.{kind} '
+            f'[a], {words}, [b];}}"\n'
+            '             :: "r"(smem_address(to)), "r"(smem_address(bar)), "r"(rank),\n'
+            f'                {word_operands("r", "from", count)} : "memory");'
         )

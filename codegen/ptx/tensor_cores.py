@@ -106,6 +106,13 @@ class MmaSync(Instruction):
 
     def body(self) -> str:
         mma = self.mma
+        if mma.a is DataType.Float:  # the instruction alone would truncate
+            cvt = 'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x[i]) : "f"(*((const f32*)a + i)));'
+            loops = (
+                f"#pragma unroll\n  for (int i = 0; i < {count}; ++i) {line}"
+                for count, line in ((4, cvt), (2, cvt.replace("x[", "y[").replace(")a", ")b")))
+            )
+            return "\n  ".join(["u32 x[4], y[2];", *loops, _mma_sync(mma, "x", "y")])
         if not mma.is_emulated:
             return _mma_sync(mma)
         if mma.a is DataType.Double:

@@ -35,6 +35,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.parallel import Loop, MemoryType, Ranks, Threads, Turns
+from tilefuse.fusion.schedule.tile_scheduler import SplitK, StreamK
 from tilefuse.fusion.target.gpu import VECTOR_BYTES, WARP_THREADS
 
 
@@ -131,7 +132,7 @@ def across_visits(tensors: Sequence[TensorView], rest: Body, context: Context) -
     """
     tv, geometry = tensors[0], context.geometry
     sharing, warp_role, cluster = tv.sharing, geometry.compute, geometry.cluster
-    assert sharing is not None
+    assert isinstance(sharing, SplitK | StreamK)
     item = sharing.work_item(context.position(tv))
     writes, add_up = (sum(parts, ()) for parts in zip(*(_parts(t, context) for t in tensors), strict=True))
     arrivals = Buffer(f"{tv.name}_arrivals", DataType.Int32, MemoryType.Global)
@@ -160,7 +161,7 @@ def across_visits(tensors: Sequence[TensorView], rest: Body, context: Context) -
 def _parts(tv: TensorView, context: Context) -> tuple[Body, Body]:
     """The statements that write this visit's part of a reduction, and those that add up all of them."""
     sharing, geometry, registers = tv.sharing, context.geometry, context.on_chip[tv].buffer
-    assert sharing is not None
+    assert isinstance(sharing, SplitK | StreamK)
     warp_role, dtype, cluster = geometry.compute, registers.dtype, geometry.cluster
     item = sharing.work_item(context.position(tv))
     width = math.gcd(registers.size, VECTOR_BYTES // dtype.bytes)

@@ -12,12 +12,14 @@ from tilefuse.codegen.passes.loops import Combine, Compute, Exchange, Initialize
 from tilefuse.codegen.passes.rings import BarrierRing
 from tilefuse.codegen.rewrite import attributed, expand
 from tilefuse.codegen.select import elementwise, mma, tma
+from tilefuse.codegen.select.across_parts import across_parts
 from tilefuse.codegen.select.combine import across_visits, combine
 from tilefuse.codegen.select.matrix import move_matrices
 from tilefuse.codegen.select.online import rescale
 from tilefuse.fusion.ir.nodes import Copy
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.parallel import MemoryType, Multicast, Tile
+from tilefuse.fusion.schedule.tile_scheduler import ClusterSplitK
 
 
 def select_instructions(body: Body, context: Context) -> Body:
@@ -38,7 +40,8 @@ def select_instructions(body: Body, context: Context) -> Body:
             case Combine(tv):
                 return attributed(combine(tv, context), tv)
             case Exchange(tensors, rest):
-                return attributed(across_visits(tensors, rest, context), *tensors)
+                across = across_parts if isinstance(tensors[0].sharing, ClusterSplitK) else across_visits
+                return attributed(across(tensors, rest, context), *tensors)
         return [stmt]
 
     return expand(body, select)

@@ -13,6 +13,7 @@ from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, Tensor
 from tilefuse.codegen.rewrite import when
 from tilefuse.codegen.select import im2col
 from tilefuse.codegen.select.values import ValueWriter, is_held_or_filled, source
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
@@ -264,6 +265,8 @@ def load(tv: TensorView, barrier: Ref, context: Context) -> Body:
     in_smem = storage.offset(at, writing=True, swizzle=False)
     writer = ValueWriter(tv, at, context)
     instruction, wanted, coordinates = _request(tv, at, in_smem, writer, context)
+    is_factor = context.placement.multipliers(tv) == context.placement.readers[tv]
+    wanted = replace(wanted, rounds_to_tf32=is_factor and tv.dtype is DataType.Float)
     _check_overhang(tv)
     _check_sharers(tv, context)
     start, mask = Ref(storage.buffer, _corner(tv, in_smem)), multicast_mask(tv, at, context)

@@ -30,6 +30,7 @@ class Fusion:
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
         self.scalar_limits: list[tuple[TensorView, Limit]] = []  # for the host to check before a launch
+        self.convolves_in_tf32 = False  # a hint while it is traced, for the shape of a float32 convolution
         self.count = 0  # of the tensors that have been added
         self.revision = 0  # counts the changes to the graph, for those who remember facts about it
         self._consumers: dict[TensorView, dict[TensorView, None]] = {}  # in the order of definition
@@ -41,6 +42,7 @@ class Fusion:
         self.index_bits = 32
         self.min_blocks_per_sm = 1
         self.dependent_launch = False
+        self.is_batched = False  # one launch runs the kernel for several sets of arguments
 
     def add(
         self,

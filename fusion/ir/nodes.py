@@ -139,6 +139,10 @@ class Pad(View):
     """Extends the operand. In PyTorch that is a copy, and so is a `Flip`."""
 
 
+class Piece(Pad):
+    """One tensor of a `cat`, in its place in the whole."""
+
+
 class Flip(View):
     """Reverses axes."""
 
@@ -219,6 +223,17 @@ class Gather:
 
 
 @dataclass(frozen=True, eq=False)
+class Concatenation:
+    """The operands one after another along `dim`. It lies in memory, where each is written by itself."""
+
+    operands: tuple[TensorView, ...]
+    dim: int
+
+    def start(self, slot: int) -> Expr:
+        return algebra.add(*(operand.extents[self.dim] for operand in self.operands[:slot]))
+
+
+@dataclass(frozen=True, eq=False)
 class Reduction:
     """Folds the result's reduction axes with a function of `scalars.REDUCTIONS`.
 
@@ -254,6 +269,14 @@ class Partial(Reduction):
     sides: tuple[Literal[0, 1], ...]
 
 
+class Purpose(Enum):
+    """What a product stands for. PyTorch has one switch for tf32 in matmuls, and another in convolutions."""
+
+    Matmul = "matmul"
+    Convolution = "conv"
+    FilterGradient = "wgrad"
+
+
 @dataclass(frozen=True, eq=False)
 class MmaOp:
     """The sum of a * b over the result's reduction axes, formed in the result's type.
@@ -277,6 +300,7 @@ class MmaOp:
     # A sum of 8-bit floats may stay in the tensor cores' short accumulator.
     fast_accumulate: bool = False
     has_decay: bool = False  # see `decay_of`
+    purpose: Purpose = Purpose.Matmul
 
     @property
     def factors(self) -> tuple[TensorView, ...]:
@@ -321,7 +345,9 @@ class CopyOp:
     operands: tuple[TensorView]
 
 
-Op: TypeAlias = Constant | Iota | Pointwise | View | Gather | Reduction | SoFar | MmaOp | CopyOp
+Op: TypeAlias = (
+    Constant | Iota | Pointwise | View | Gather | Concatenation | Reduction | SoFar | MmaOp | CopyOp
+)
 
 
 def broadcast_index(operand: TensorView, index: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -336,6 +362,8 @@ def operand_index(op: Op, slot: int, index: Sequence[Expr]) -> tuple[Expr, ...] 
         return op.index(index)
     if isinstance(op, Gather) and slot == 0:
         return None
+    if isinstance(op, Concatenation):
+        return tuple(i - op.start(slot) if d == op.dim else i for d, i in enumerate(index))
     if isinstance(op, SoFar):
         return tuple(
             i for i, axis in zip(index, op.operands[0].logical, strict=True) if not axis.is_reduction

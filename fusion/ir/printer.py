@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tilefuse.fusion.ir.nodes import (
     Assertion,
+    Concatenation,
     Constant,
     CopyOp,
     Gather,
@@ -66,6 +67,8 @@ def definition(tv: TensorView, names: Names | None = None) -> str:
             return f"{node_name(tv.definition)}({operands}{list(index.results)}{otherwise})"
         case Gather(_, dim):
             return f"gather({operands}, dim={dim})"
+        case Concatenation(_, dim):
+            return f"concatenation({operands}, dim={dim})"
         case Pivot(slack=slack):
             return f"pivot({operands}, axes={reduced}, slack={slack:.3g})"
         case SoFar(_, includes_step):
@@ -98,6 +101,8 @@ def _schedule(tv: TensorView, names: Names) -> list[str]:
     elif tv.memory_type is MemoryType.Shared:
         swizzle = f", {tv.swizzle_bytes}-byte swizzle" * bool(tv.swizzle_bytes)
         lines.append(f"shared {list(tv.allocation)}{swizzle}")
+    if tv.prefetched_steps:
+        lines.append(f"prefetch {tv.prefetched_steps} steps")
     return lines
 
 

@@ -6,17 +6,19 @@ sizes are part of the specialization.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, Expr
-from tilefuse.fusion.ir.nodes import TAP_COLUMNS, Broadcast, Taps, View
+from tilefuse.fusion.ir.nodes import TAP_COLUMNS, Broadcast, Purpose, Taps, View
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops import build, depthwise, pointwise, views
+from tilefuse.fusion.ops import build, depthwise, planes, pointwise, reductions, views
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.products import accumulate, product_type, require_addable
+from tilefuse.fusion.ops.regrouping import regrouped
 from tilefuse.fusion.ops.sweeps import (
     Padding,
     PerAxis,
@@ -114,13 +116,15 @@ def _finish(
 def _product(matrix: TensorView, filters: TensorView) -> TensorView:
     """Multiplies [group, phase, pixel, column] by [group, phase, channel, column]."""
     shape = [*matrix.extents[:3], filters.extents[2], matrix.extents[3]]
-    return accumulate([(matrix, [0, 1, 2, 4]), (filters, [0, 1, 3, 4])], shape, [4])
+    return accumulate([(matrix, [0, 1, 2, 4]), (filters, [0, 1, 3, 4])], shape, [4], Purpose.Convolution)
 
 
 def _forward(x: TensorView, w: TensorView, moves: Sequence[Sweep], groups: int, shape: Shape) -> TensorView:
     per_group = fixed(w.extents[0]) // groups
     if groups > 1 and fixed(w.extents[1]) == 1:
         return depthwise.forward(x, w, moves, per_group)
+    if groups == 1 and _has_few_filters(x, per_group, moves):
+        return _by_taps(x, w, moves)
     unfolded = Unfolding(x, groups, moves)
 
     def weight(group: Expr, _: Expr, k: Expr, column: Expr) -> list[Expr]:
@@ -136,6 +140,45 @@ def _forward(x: TensorView, w: TensorView, moves: Sequence[Sweep], groups: int, 
         [build.sizes().resolve(extent) for extent in shape],
         lambda n, k, *pixel: [k // per_group, ZERO, number([n, *pixel], counts), k % per_group],
     )
+
+
+def _has_few_filters(x: TensorView, filters: int, moves: Sequence[Sweep]) -> bool:
+    """Whether writing each tap's products and reading them back moves less than unfolding the image does."""
+    taps, row_bytes = math.prod(sweep.taps for sweep in moves), fixed(x.extents[1]) * x.dtype.bits // 8
+    is_dense = all(sweep.stride == 1 for sweep in moves) and x.dtype.kind is Kind.Float
+    return (
+        is_dense
+        and taps > 1
+        and taps * filters * x.dtype.compute.bytes <= min(row_bytes * (taps - 1) // 4, 2 * row_bytes)
+    )
+
+
+def _by_taps(x: TensorView, w: TensorView, moves: Sequence[Sweep]) -> TensorView:
+    """Multiplies each pixel with every tap at once, and then adds the shifted products up (col2im)."""
+    (n, channels, *sides), filters, taps = build.extents(x), fixed(w.extents[0]), [s.taps for s in moves]
+    counts, rank = [n, *sides], len(moves)
+    shape = [algebra.expr(math.prod(taps) * filters), algebra.multiply(*counts), channels]
+
+    def pixel(row: Expr, c: Expr) -> list[Expr]:
+        image, *position = digits(row, counts)
+        return [image, c, *position]
+
+    weights = build.view(View, w, shape[::2], lambda i, c: [i % filters, c, *digits(i // filters, taps)])
+    operands = (weights, [0, 2]), (build.view(View, x, shape[1:], pixel), [1, 2])
+    products = accumulate(operands, shape, [2], Purpose.Convolution)
+
+    def sources(index: Sequence[Expr]) -> list[Expr]:
+        return [s.source(p, tap) for s, p, tap in zip(moves, index[2:], index[2 + rank :], strict=False)]
+
+    extents: list[Expr | int] = [n, filters, *(s.count for s in moves), *taps]
+    terms = build.view(
+        View,
+        products,
+        list(map(build.sizes().resolve, extents)),
+        lambda *i: [number(i[2 + rank :], taps) * filters + i[1], number([i[0], *sources(i)], counts)],
+        lambda *i: algebra.all_of(map(algebra.within, sources(i), sides)),
+    )
+    return reductions.fold("add", terms, range(2 + rank, terms.ndim), False, products.dtype)
 
 
 def _transposed(
@@ -184,10 +227,36 @@ def _weight_gradient(
     sides = [count, ONE, algebra.expr(per_group), columns, pixels]
     return build.view(
         View,
-        accumulate([(rows, [0, 2, 4]), (unfolded.matrix, [0, 1, 4, 3])], sides, [4]),
+        accumulate([(rows, [0, 2, 4]), (unfolded.matrix, [0, 1, 4, 3])], sides, [4], Purpose.FilterGradient),
         [build.sizes().resolve(extent) for extent in shape],
         lambda k, c, *taps: [k // per_group, ZERO, k % per_group, unfolded.column(c, taps)],
     )
+
+
+def _convolved(x: TensorView, w: TensorView, moves: Sequence[Sweep], groups: int, shape: Shape) -> TensorView:
+    if planes.is_on_planes(x, moves, groups):
+        return planes.product(x, w, shape, is_transposed=False)
+    new = regrouped(x, w.extents, moves, groups)
+    total = _forward(new.image(x), new.filters(w), new.sweeps, new.groups, new.result_shape(shape))
+    return new.restored(total, shape)
+
+
+def _spread(dy: TensorView, w: TensorView, moves: Sequence[Sweep], groups: int, shape: Shape) -> TensorView:
+    if planes.is_on_planes(dy, moves, groups):
+        return planes.product(dy, w, shape, is_transposed=True)
+    new = regrouped(dy, w.extents, moves, groups)
+    total = _transposed(new.result(dy), new.filters(w), new.sweeps, new.groups, new.image_shape(shape))
+    return new.restored(total, shape)
+
+
+def _correlated(
+    x: TensorView, dy: TensorView, moves: Sequence[Sweep], groups: int, shape: Shape
+) -> TensorView:
+    if planes.is_on_planes(x, moves, groups):
+        return planes.weight_gradient(x, dy, shape)
+    new = regrouped(x, shape, moves, groups)
+    total = _weight_gradient(new.image(x), new.result(dy), new.sweeps, new.groups, new.filters_shape(shape))
+    return new.restored_filters(total, list(map(build.sizes().resolve, shape)))
 
 
 @op
@@ -208,7 +277,7 @@ def conv(
     moves = _sweeps(image, filters, groups, stride, padding, dilation)
     shape = [image[0], filters[0], *(sweep.count for sweep in moves)]
     return _finish(
-        (x, w), shape, lambda: _forward(x, _flipped(w, flip), moves, groups, shape), bias, out_dtype
+        (x, w), shape, lambda: _convolved(x, _flipped(w, flip), moves, groups, shape), bias, out_dtype
     )
 
 
@@ -230,7 +299,7 @@ def conv_dgrad(
     moves = _sweeps(image, filters, groups, stride, padding, dilation)
     _check_gradient(build.tensor(dy), image, filters, moves)
     return _finish(
-        (dy, w), image, lambda: _transposed(dy, _flipped(w, flip), moves, groups, image), None, out_dtype
+        (dy, w), image, lambda: _spread(dy, _flipped(w, flip), moves, groups, image), None, out_dtype
     )
 
 
@@ -254,7 +323,7 @@ def conv_wgrad(
     return _finish(
         (x, dy),
         filters,
-        lambda: _flipped(_weight_gradient(x, dy, moves, groups, filters), flip),
+        lambda: _flipped(_correlated(x, dy, moves, groups, filters), flip),
         None,
         out_dtype,
     )
@@ -297,7 +366,7 @@ def _conv_transpose(
             Sweep(sizes.extent(size - 2 * margins[d]), count, taps, strides[d], dilations[d], margins[d])
         )
     shape = [image[0], channels, *(sweep.size for sweep in moves)]
-    return _finish((x, w), shape, lambda: _transposed(x, w, moves, groups, shape), bias)
+    return _finish((x, w), shape, lambda: _spread(x, w, moves, groups, shape), bias)
 
 
 def _of_rank(rank: int) -> tuple[Callable[..., TensorView], Callable[..., TensorView]]:

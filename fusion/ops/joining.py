@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr
-from tilefuse.fusion.ir.nodes import Number, Pad
+from tilefuse.fusion.ir.nodes import Number, Pad, Piece
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
@@ -37,11 +37,13 @@ def _is_inside(x: TensorView, shape: Sequence[Expr], offsets: Sequence[Expr]) ->
     return lambda *position: algebra.all_of(algebra.within(position[d] - offsets[d], old[d]) for d in moved)
 
 
-def _place(x: TensorView, shape: Sequence[Expr], offsets: Sequence[Expr], fill: Number = 0) -> TensorView:
+def _place(
+    x: TensorView, shape: Sequence[Expr], offsets: Sequence[Expr], fill: Number = 0, node: type[Pad] = Pad
+) -> TensorView:
     def index(*position: Expr) -> list[Expr]:
         return [i - offset for i, offset in zip(position, offsets, strict=True)]
 
-    return build.view(Pad, x, shape, index, _is_inside(x, shape, offsets), fill)
+    return build.view(node, x, shape, index, _is_inside(x, shape, offsets), fill)
 
 
 @op
@@ -132,7 +134,7 @@ def cat(tensors: Sequence[TensorView], dim: int = 0) -> TensorView:
     )
     shape = [total if d == dim else extent for d, extent in enumerate(build.extents(first))]
     placed = [
-        _place(x, shape, [start if d == dim else ZERO for d in range(len(shape))])
+        _place(x, shape, [start if d == dim else ZERO for d in range(len(shape))], node=Piece)
         for x, start in zip(pieces, starts, strict=True)
     ]
     result = placed[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,12 +10,14 @@ from dataclasses import replace
 from tilefuse.fusion.dtypes import Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, Expr
+from tilefuse.fusion.ir.nodes import View
 from tilefuse.fusion.ir.scalars import identity
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, reductions
 from tilefuse.fusion.ops.context import error, op
 from tilefuse.fusion.ops.depthwise import window
 from tilefuse.fusion.ops.sweeps import Padding, PerAxis, Sweep, batched, fixed, margins, per_axis, sweeps
+from tilefuse.fusion.ops.symbolic import Size
 
 
 def pool_sweeps(
@@ -137,6 +140,32 @@ def adaptive_avg_pool2d(x: TensorView, output_size: int | Sequence[int | None]) 
         return _mean(x, moves, lambda *at: math.prod(move.taps for move in moves))
 
     return batched(x, 2, pool)
+
+
+@op
+def bin_sums(x: TensorView, counts: Sequence[Size | int]) -> TensorView:
+    """Sums an adaptive pool's windows along the last axes. With the sizes swapped, it sums gradients."""
+    first, numbers = x.ndim - len(counts), [build.new_extent(count) for count in counts]
+    pairs = list(zip(build.extents(x)[first:], numbers, strict=True))
+
+    def longest(size: Expr, count: Expr) -> Expr:
+        spare = count - math.gcd(size.divisor, count.divisor)
+        return build.sizes().extent(algebra.ceildiv(size + spare, count))
+
+    def sources(index: Sequence[Expr]) -> list[Expr]:
+        bins, taps = index[first : x.ndim], index[x.ndim :]
+        return [i * size // count + tap for i, tap, (size, count) in zip(bins, taps, pairs, strict=True)]
+
+    def is_inside(*index: Expr) -> Expr:
+        ends = (
+            algebra.ceildiv((i + 1) * size, count)
+            for i, (size, count) in zip(index[first:], pairs, strict=False)
+        )
+        return algebra.all_of(map(algebra.less, sources(index), ends))
+
+    shape = [*build.extents(x)[:first], *numbers, *itertools.starmap(longest, pairs)]
+    terms = build.view(View, x, shape, lambda *index: [*index[:first], *sources(index)], is_inside)
+    return reductions.fold("add", terms, range(x.ndim, terms.ndim), False, x.dtype)
 
 
 def _of_rank(rank: int) -> tuple[Callable[..., TensorView], Callable[..., TensorView]]:

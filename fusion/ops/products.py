@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index.expr import ONE, Expr
-from tilefuse.fusion.ir.nodes import Broadcast, MmaOp
+from tilefuse.fusion.ir.nodes import Broadcast, MmaOp, Purpose
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build, pointwise, views
 from tilefuse.fusion.ops.context import error, op
@@ -38,7 +38,10 @@ def product_type(a: TensorView, b: TensorView, out_dtype: DataType | None = None
 
 
 def accumulate(
-    operands: Sequence[tuple[TensorView, Sequence[int]]], shape: Sequence[Expr], reduced: Sequence[int]
+    operands: Sequence[tuple[TensorView, Sequence[int]]],
+    shape: Sequence[Expr],
+    reduced: Sequence[int],
+    purpose: Purpose = Purpose.Matmul,
 ) -> TensorView:
     """The accumulator of a product over `shape`. Each operand comes with the places of its axes in it."""
     dtype = product_type(operands[0][0], operands[1][0]).compute
@@ -53,7 +56,7 @@ def accumulate(
         spanned = {place for place, extent in zip(places, x.extents, strict=True) if extent != 1}
         own = [extent if d in spanned else ONE for d, extent in enumerate(shape)]
         placed.append(build.arrange(Broadcast, x, own, places))
-    return build.define(MmaOp((placed[0], placed[1])), shape, dtype, reduced)
+    return build.define(MmaOp((placed[0], placed[1]), purpose=purpose), shape, dtype, reduced)
 
 
 def batched_product(a: TensorView, b: TensorView, *, b_is_transposed: bool) -> TensorView:

@@ -32,6 +32,7 @@ from tilefuse.fusion.schedule.parallel import (
 from tilefuse.fusion.schedule.rfactor import rfactor
 from tilefuse.fusion.schedule.tile_scheduler import (
     MOST_PARTS,
+    ClusterSplitK,
     Sharing,
     SplitK,
     Stream,
@@ -70,6 +71,7 @@ class Primitives:
         self.window: inlining.Window | None = None
         self.swizzle_bytes = 0
         self.deferred_at: IterDomain | None = None
+        self.prefetched_steps = 0
         self.pipeline: Pipeline | None = None
         self._allocation: tuple[IterDomain, ...] | None = None
         self._pinned = 0  # how many leading loops other tensors share
@@ -252,6 +254,14 @@ class Primitives:
         self._apply(sharing := SplitK(tile, visit, steps, parts), "share")
         return sharing
 
+    def share_in_cluster(self, tile: IterDomain, steps: Index, parts: int) -> ClusterSplitK:
+        """Split-K through shared memory: run `.part` as the slowest ClusterRank loop. See `take_share`."""
+        if not is_count(parts) or parts < 2:
+            raise ScheduleError(f"Cannot share {tile} between {parts} blocks. Use 2 or more.")
+        visit, part = IterDomain(tile.extent, "visit"), IterDomain(parts, "part")
+        self._apply(sharing := ClusterSplitK(tile, visit, part, algebra.expr(steps)), "share")
+        return sharing
+
     def stream(
         self, tile: IterDomain, steps: Index, workers: Index, *, most_parts: int = MOST_PARTS
     ) -> StreamK:
@@ -267,9 +277,9 @@ class Primitives:
         return sharing
 
     def take_share(self, axis: IterDomain, sharing: Sharing) -> IterDomain:
-        """Reduce only this visit's part of `axis`. The last to end adds the parts up, in a fixed order.
+        """Reduce only this visit's part of `axis`. The parts are then added up, in a fixed order.
 
-        No visit waits for another, so they may run in any order and on any part of the card.
+        Outside a cluster no visit waits for another, so they may run in any order and anywhere on the card.
         """
         self._find(axis, "share")
         if axis not in self.reducing or axis.extent != sharing.steps or self.sharing is not None:
@@ -457,6 +467,12 @@ class Primitives:
                 f"a width of {SWIZZLE_WIDTHS_BYTES} bytes."
             )
         self.swizzle_bytes = width_bytes
+
+    def prefetch(self, steps: int) -> None:
+        """Have TMA bring the boxes of the first steps to the L2, before the wait for the kernel ahead."""
+        if not is_count(steps):
+            raise ScheduleError(f"Cannot prefetch {steps!r} steps of {self._tv.name}. Use 1 or more.")
+        self.prefetched_steps = steps
 
     # Placement
 

@@ -26,7 +26,7 @@ class WorkItem:
 
     tile: Expr
     first_step: Expr
-    steps: Expr  # at least 1
+    steps: Expr  # at least 1, unless a cluster has more blocks than there are steps
     part: Expr
     parts: Expr
     first_slot: Expr  # a tile's parts have consecutive slots for their partial results
@@ -78,6 +78,38 @@ class SplitK:
 
     def __str__(self) -> str:
         return f"share {self.tile} in {self.wanted} parts -> {self.visit}"
+
+
+@dataclass(frozen=True)
+class ClusterSplitK:
+    """Split-K in a cluster: the positions of `part`, a ClusterRank loop, take equal runs of the steps."""
+
+    tile: IterDomain
+    visit: IterDomain
+    part: IterDomain
+    steps: Expr
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.tile,)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.visit, self.part)
+
+    def work_item(self, at: Position) -> WorkItem:
+        part, parts = at[self.part], self.part.extent
+        first, end = (n * self.steps // parts for n in (part, part + 1))
+        return WorkItem(at[self.visit], first, algebra.maximum(0, end - first), part, parts, ZERO)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        return (at[self.visit],)
+
+    def valid(self, at: Position) -> Expr:
+        return TRUE
+
+    def __str__(self) -> str:
+        return f"share {self.tile} in a cluster -> {self.visit}, {self.part}"
 
 
 class Stream:
@@ -175,7 +207,7 @@ class StreamK:
         return f"stream {self.tile} -> {self.worker}, {self.visit.name}"
 
 
-Sharing: TypeAlias = SplitK | StreamK
+Sharing: TypeAlias = SplitK | ClusterSplitK | StreamK
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class FittedMmaCosts:
     """
 
     start: float = 2.29  # kernel
-    cluster_start: float = 0.0949  # kernel with clusters
+    cluster_start: float = 0.0949  # doubling of a cluster
     stream_start: float = 0.0895  # kernel with a stream
     mma: float = 0.355  # 2^20 multiply-adds on one SM, at full clock
     smem: float = 0.00623  # KiB that the tensor cores read from shared memory
@@ -25,6 +25,7 @@ class FittedMmaCosts:
     store: float = 0.0153  # KiB that an epilogue stores or loads
     arithmetic: float = 0.00999  # 1024 operations of an epilogue
     share: float = 1.75  # exchange of partial sums
+    cluster_share: float = 0.5  # the same within a cluster
     second_kernel: float = 3.27  # kernel that adds up partial sums
     gather: float = 0.0132  # KiB of partial sums that one SM moves
     l2: float = 0.0714  # MiB from the L2

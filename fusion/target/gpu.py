@@ -63,6 +63,14 @@ class Gpu:
         """Whether its kernels run only on cards of exactly this compute capability."""
         return self.arch.endswith("a")
 
+    def clusters_at_once(self, blocks: int) -> int:
+        """How many clusters of this size run at once, with a block on each SM. Each lies within one GPC.
+
+        The GPCs' sizes differ from card to card, so this allows for as many SMs left over as any has shown.
+        """
+        left_over = 0 if blocks <= 2 else 12 if blocks <= 4 else 20
+        return max(1, (self.sm_count - left_over) // blocks)
+
     def memory_bound_microseconds(self, moved_bytes: float) -> float:
         """The estimated time of a kernel that only moves these bytes."""
         bandwidth = self.costs.share_of_bandwidth * self.memory_bytes_per_second

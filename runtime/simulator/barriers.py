@@ -136,6 +136,15 @@ def barrier_arrive(crew: Crew, _: ptx.Instruction, pointer: Pointer, expected_by
         barrier.arrive(lanes.count, crew.clocks.release(lanes), count * lanes.count)
 
 
+def cp_async_arrive(crew: Crew, _: ptx.CpAsyncArrive, pointer: Pointer) -> None:
+    """The copies become visible to those who wait on the barrier, and not to the threads that made them."""
+    for lanes, (element,) in crew.active.grouped(pointer.element):
+        barrier = find_mbarrier(crew, lanes, crew.block, pointer, element)
+        stamp = crew.block.cp_asyncs.hand_over(lanes, barrier.agent)
+        barrier.publish(stamp)
+        barrier.arrive(lanes.count, crew.clocks.blank())
+
+
 def barrier_arrive_at(crew: Crew, _: ptx.BarrierArriveAt, pointer: Pointer, ranks: Integers) -> None:
     blocks = crew.cluster.blocks
     for lanes, (element, rank) in crew.active.grouped(pointer.element, ranks):

@@ -45,6 +45,15 @@ class CopyGroups:
         """Retires copies, which become ordinary accesses that their threads make now."""
         retired = np.zeros_like(self._committed)
         retired[lanes.threads] = self._committed[lanes.threads] - pending
+        self._retire(retired)
+
+    def hand_over(self, lanes: Lanes, agent: int) -> int:
+        """Retires all of the threads' copies as accesses of another agent. Returns their stamp."""
+        retired = np.zeros_like(self._committed)
+        retired[lanes.threads] = self._committed[lanes.threads] + 1
+        return self._retire(retired, agent) + agent
+
+    def _retire(self, retired: Array, agent: int | None = None) -> int:
         now, copies, self.copies = self._clocks.tick(), self.copies, []
         for buffer, history, cells, stamps, groups in copies:
             done = groups < retired[stamps[:, 0] & AGENT]
@@ -55,7 +64,8 @@ class CopyGroups:
             if count:
                 cells, stamps = cells[done], stamps[done]
                 held = history[cells]
-                history[cells] = np.where(held == stamps, now + (stamps & AGENT), held)
+                history[cells] = np.where(held == stamps, now + (agent or stamps & AGENT), held)
+        return now
 
 
 class WgmmaOperand(NamedTuple):

@@ -31,10 +31,15 @@ class Mbarrier:
         self.missing -= count
         self._add_bytes(expected_bytes)
 
-    def complete_bytes(self, count: int, stamp: int) -> None:
+    def publish(self, stamp: int) -> None:
+        """Makes the asynchronous writes up to this stamp visible to those who wait for the phase."""
         self.released = self.released.copy()
         # TMA's writes need no proxy fence, so they go into both halves of the clock.
-        self.released.reshape(2, -1)[:, self.agent] = stamp
+        own = self.released.reshape(2, -1)[:, self.agent]
+        np.maximum(own, stamp, out=own)
+
+    def complete_bytes(self, count: int, stamp: int) -> None:
+        self.publish(stamp)
         self._add_bytes(-count)
 
     def _add_bytes(self, count: int) -> None:

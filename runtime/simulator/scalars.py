@@ -143,3 +143,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "complex": _complex,
     "multiply_add": lambda a, b, c: a * b + c,
 }
+
+
+def rounded_to_tf32(bits: Any, *, ties_away: bool) -> Any:
+    """The bits of float32 numbers, rounded to the nearest with 10 bits of fraction. NaN stays NaN."""
+    half = np.uint32(0x1000) if ties_away else np.uint32(0xFFF) + (bits >> 13 & 1)
+    return np.where(
+        np.isnan(bits.view(np.float32)), np.uint32(0x7FFFE000), (bits + half) & np.uint32(0xFFFFE000)
+    )

@@ -20,6 +20,7 @@ from tilefuse.runtime.simulator.clocks import AGENT, Actors
 from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.lanes import Array
 from tilefuse.runtime.simulator.machine import Crew, Pointer
+from tilefuse.runtime.simulator.scalars import rounded_to_tf32
 from tilefuse.runtime.simulator.shared_memory import CHUNK_BYTES, swizzled
 
 SWIZZLE_BYTES = (0, 128, 64, 32)  # by bits 62 and 63 of a descriptor
@@ -67,8 +68,14 @@ def mma_sync(crew: Crew, instruction: ptx.MmaSync, d: Pointer, a: Pointer, b: Po
     crew.require_whole_warps(of_32=True)
     mma = instruction.mma
     dtype = mma.accumulator
-    left = _operand(access.read_registers(crew, a, mma.m * mma.k * mma.a.bits // 256), mma.a, mma.m)
-    right = _operand(access.read_registers(crew, b, mma.n * mma.k * mma.b.bits // 256), mma.b, mma.n)
+
+    def factor(pointer: Pointer, of: DataType, rows: int) -> Array:
+        data = access.read_registers(crew, pointer, rows * mma.k * of.bits // 256)
+        if of is DataType.Float:  # by the `cvt.rna` that comes with the instruction
+            data = rounded_to_tf32(data.view(np.uint32), ties_away=True).view(np.uint8)
+        return _operand(data, of, rows)
+
+    left, right = factor(a, mma.a, mma.m), factor(b, mma.b, mma.n)
     before = access.read_registers(crew, d, mma.m * mma.n * dtype.bytes // 32).view(dtype.numpy)
     sums = _kept(_accumulate(left @ right.swapaxes(1, 2), before, dtype), mma)
     access.write_registers(crew, d, sums.view(np.uint8))

@@ -30,7 +30,7 @@ class EncodedMap:
             return [int(algebra.evaluate(algebra.expr(e), sizes)) for e in exprs]
 
         self.name, self.buffer, self.box = source.name, source.buffer, source.box
-        self.swizzle_bytes = source.swizzle_bytes
+        self.swizzle_bytes, self.rounds_to_tf32 = source.swizzle_bytes, source.rounds_to_tf32
         self.element_bytes = source.buffer.dtype.bytes
         self.offset, *self.strides = (
             n * self.element_bytes for n in evaluate([source.offset, *source.strides])

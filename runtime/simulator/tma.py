@@ -14,6 +14,7 @@ from tilefuse.runtime.simulator.faults import Fault
 from tilefuse.runtime.simulator.lanes import Array, Integers, Lanes
 from tilefuse.runtime.simulator.machine import Block, Crew, Pointer
 from tilefuse.runtime.simulator.mbarrier import Mbarrier
+from tilefuse.runtime.simulator.scalars import rounded_to_tf32
 from tilefuse.runtime.simulator.shared_memory import CHUNK_BYTES, swizzled
 from tilefuse.runtime.simulator.tensor_maps import EncodedMap
 
@@ -53,6 +54,13 @@ def _receivers(crew: Crew, mask: int) -> list[Block]:
 
 def prefetch(crew: Crew, _: ptx.PrefetchTensorMap, tensor: EncodedMap) -> None:
     """Does nothing, since a prefetch changes only speed."""
+
+
+def prefetch_box(crew: Crew, instruction: ptx.TmaPrefetch, tensor: EncodedMap, *corner: Integers) -> None:
+    """Only checks its operands. The L2 is coherent, so no kernel can tell what it holds."""
+    _require_match(tensor, instruction.rank, False, len(corner), instruction.rank)
+    for _, own in _each_thread(crew.active, *corner):
+        tensor.tile(own)
 
 
 def load(
@@ -96,6 +104,8 @@ def _read_box(
     data = np.zeros((len(offsets), width), np.uint8)
     if inside.any():
         data[inside] = memory.read(offsets[inside], width, Actors.each(thread), stamp)
+    if tensor.rounds_to_tf32:
+        data = rounded_to_tf32(data.view(np.uint32), ties_away=False).view(np.uint8)
     return data.reshape(-1, CHUNK_BYTES)
 
 

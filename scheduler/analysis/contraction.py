@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View, is_grouped, mma_of, spans
+from tilefuse.fusion.ir.nodes import MmaOp, Purpose, Unfold, View, is_grouped, mma_of, spans
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import beneath
 from tilefuse.fusion.schedule.domain import IterDomain
@@ -63,18 +63,18 @@ def is_matrix_product(tv: TensorView) -> bool:
     return all(any(spans(factor, d) for d in summed) for factor in tv.definition.factors)
 
 
-def has_instruction(mma: TensorView, *, allow_tf32: bool) -> bool:
+def has_instruction(mma: TensorView, *, allow_tf32: Container[Purpose]) -> bool:
     """Whether the tensor cores have an instruction for this product's shape and types."""
     a, b = mma_of(mma).factors
     depth = k_axes(mma)
     if not is_matrix_product(mma) or len(depth) != len(long_axes(mma.reduction_axes[is_grouped(mma) :])):
         return False
-    is_allowed = a.dtype is not DataType.Float or allow_tf32
+    is_allowed = a.dtype is not DataType.Float or mma_of(mma).purpose in allow_tf32
     instructions = mma.fusion.gpu.mma_atoms(a.dtype, b.dtype) if is_allowed else ()
     return bool(depth and instructions and instructions[0].accumulator is mma.dtype)
 
 
-def is_on_tensor_cores(tv: TensorView, *, allow_tf32: bool) -> bool:
+def is_on_tensor_cores(tv: TensorView, *, allow_tf32: Container[Purpose]) -> bool:
     if not isinstance(tv.definition, MmaOp) or not has_instruction(tv, allow_tf32=allow_tf32):
         return False
     if not tv.fusion.gpu.features.has_tma or any(unfolded(operand) is not None for operand in tv.operands):

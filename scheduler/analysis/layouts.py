@@ -32,11 +32,14 @@ def padded_layout(
 
 def allocated_bytes(tv: TensorView) -> Expr:
     """The bytes that a temporary takes."""
-    memory = tv.memory
-    assert memory is not None
+    assert tv.memory is not None
+    return bytes_in(tv.memory, tv.extents, tv.dtype)
+
+
+def bytes_in(memory: Strided, shape: Sequence[Expr], dtype: DataType) -> Expr:
     outermost = next((d for d in memory.order if memory.strides[d] != 0), None)
-    elements = 1 if outermost is None else tv.extents[outermost] * memory.strides[outermost]
-    return algebra.ceildiv(elements * tv.dtype.bits, 128) * 16
+    elements = 1 if outermost is None else shape[outermost] * memory.strides[outermost]
+    return algebra.ceildiv(elements * dtype.bits, 128) * 16
 
 
 def layout_beneath(view: TensorView, memory: Strided, source: TensorView) -> Strided | None:

@@ -24,13 +24,15 @@ from tilefuse.fusion.ir.nodes import (
     Reshape,
     View,
     broadcast_index,
+    function_of,
     is_assertion,
     operand_index,
 )
+from tilefuse.fusion.ir.scalars import COMPARISONS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import own_element, resolve
+from tilefuse.fusion.ir.traverse import forward_slice, own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.scheduler.analysis.access import as_digits, long_axes, volume
+from tilefuse.scheduler.analysis.access import as_digits, is_transparent, long_axes, volume
 from tilefuse.scheduler.analysis.contraction import k_axes, own_axes
 
 MAX_FEATURES = 256  # of a row of an operand or a result: the K of the scores, and the N of a second product
@@ -198,6 +200,19 @@ class ScoreSpace:
         tiles = filter(self.is_tile, self.places)
         return [tv for tv in tiles if any(reader not in self.places for reader in tv.consumers)]
 
+    def shows_ties(self) -> bool:
+        """Whether another kernel may test its own scores against their extreme, to the last bit."""
+        escapes = set(self.escapes())
+        for tv in self.sinks if escapes else ():
+            if isinstance(tv.definition, Reduction) and tv.definition.function in ("maximum", "minimum"):
+                later = forward_slice([tv], lambda x: x not in self.places or bool(x.reduction_axes))
+                tests = [x for x in later if function_of(x) in COMPARISONS and self.is_tile(x)]
+                is_tested = not escapes.isdisjoint([*tests, *forward_slice(tests)])
+                is_read = not self.places.keys() >= set(forward_slice([tv], lambda x: not is_transparent(x)))
+                if is_tested or (is_read and escapes.difference(later)):
+                    return True
+        return False
+
     def applies(self, functions: Container[str]) -> bool:
         """Whether a tile tensor is one of these functions."""
         tiles = (tv.definition for tv in self.places if self.is_tile(tv))
@@ -221,11 +236,16 @@ def _inverse(tv: TensorView, view: View, element: Element) -> Element | None:
             if not axis.is_broadcast and len(found) != 1:
                 return None
             index.append(found[0] if found else ZERO)
-    is_inside = (
-        isinstance(view, Reshape | Pad) or algebra.all_of(map(algebra.within, index, tv.extents)) == TRUE
-    )
+    is_inside = isinstance(view, Reshape) or algebra.all_of(map(algebra.within, index, tv.extents)) == TRUE
+    is_inside = is_inside or (isinstance(view, Pad) and _crops_nothing(tv, index, element))
     is_read = algebra.are_same(view.index(index), element) and view.valid_at(index) == TRUE
     return tuple(index) if is_inside and is_read else None
+
+
+def _crops_nothing(padded: TensorView, index: Sequence[Expr], element: Element) -> bool:
+    axes = zip(index, element, padded.extents, padded.operands[0].extents, strict=True)
+    margins = (margin for new, old, whole, part in axes for margin in (new - old, whole - part - (new - old)))
+    return all(padded.fusion.sizes.expand(margin).lo >= 0 for margin in margins)
 
 
 def _regrouped(element: Element, old: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:

@@ -10,7 +10,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.memory import global_view
-from tilefuse.fusion.ir.nodes import Copy, Gather, Scores, WeightedSum, broadcast_index
+from tilefuse.fusion.ir.nodes import Copy, Gather, Scores, WeightedSum, broadcast_index, spans
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
@@ -47,7 +47,8 @@ def cache_side_inputs(
     caches = []
     for tv in (*row_vectors, *tiles):
         caches.append(tv.cache_after(name=f"{tv.name}_regs"))
-        caches[-1].inline_at(chain.reader_of(caches[-1]), step if tv in tiles else tile)
+        moves = chain.streams_columns or any(spans(tv, d) for d in chain.streamed)
+        caches[-1].inline_at(chain.reader_of(caches[-1]), step if tv in tiles and moves else tile)
     return caches
 
 

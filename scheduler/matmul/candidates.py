@@ -162,6 +162,8 @@ def _simt_params(problem: Problem, p: MatmulParams) -> MatmulParams:
     """
     if p.split_k_mode == "stream":
         p = replace(p, split_k=None, persistent=True)
+    if p.split_k_mode == "cluster":
+        p = replace(p, split_k_mode="serial")
     if problem.mainloop.is_grouped:
         p = replace(p, split_k=None, split_k_mode=None)
     schedule = "cooperative" if p.schedule == "pingpong" else p.schedule
@@ -193,7 +195,8 @@ def _variants(problem: Problem, p: MatmulParams) -> Iterator[list[Config]]:
             for cluster, (mode, count) in itertools.product(
                 _either(p.cluster, _clusters(problem, tile)), splits
             ):
-                persistent = _either(p.persistent, [problem.features.has_tma or mode == "stream"])[0]
+                is_walking = mode == "stream" or (problem.features.has_tma and mode != "cluster")
+                persistent = _either(p.persistent, [is_walking])[0]
                 rest = (persistent, p.raster or max(2, RASTER_ELEMENTS // tile[0]), count, mode)
                 yield [
                     Config(problem, tile, warp_tile, p.stages or 1, cluster, each, *rest, staged)

@@ -26,6 +26,7 @@ from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import Problem
 from tilefuse.scheduler.matmul.roles import Roles
 from tilefuse.scheduler.matmul.simt_cost import SimtModel
+from tilefuse.scheduler.matmul.tailored import tailored
 
 SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
@@ -114,7 +115,9 @@ def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -
     extents, model = chooser.extents(sizes), chooser.model
     configs, times, handicap = list(model.configs), model.microseconds(extents), chooser.handicap
     handicap = handicap * np.where(model.is_wasteful(extents), 1000, 1)
-    if params.split_k is None and params.split_k_mode is None and (more := model.finely_split(extents)):
-        configs, times = configs + more, np.concatenate([times, type(model)(more).microseconds(extents)])
-        handicap = np.concatenate([handicap, np.full(len(more), WORTH_A_COMPILE)])
+    more = model.finely_split(extents) if params.split_k is None and params.split_k_mode is None else []
+    if more := more + (tailored(model.problem, extents) if params == MatmulParams() else []):
+        extra = type(model)(more)
+        configs, times = configs + more, np.concatenate([times, extra.microseconds(extents)])
+        handicap = np.concatenate([handicap, WORTH_A_COMPILE * np.where(extra.is_wasteful(extents), 1000, 1)])
     return [(configs[n], times[n]) for n in np.argsort(times * handicap, kind="stable")]

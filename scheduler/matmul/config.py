@@ -149,6 +149,16 @@ class Config:
             self.problem.epilogue.resident != across or self.box_rows(load) % (8 * self.cluster[across]) == 0
         )
 
+    def prefetched_steps(self, load: Load) -> int:
+        """Those of the weights, which go to the L2 while the kernel ahead ends. Activations are there.
+
+        More than half of the stages would compete with that kernel's own last loads.
+        """
+        is_possible = (
+            self.has_producer and not load.layout.is_unfolded and not self.problem.mainloop.is_grouped
+        )
+        return self.stages // 2 * (is_possible and load.side == 1)
+
     def reduces_by_warp(self, sides: tuple[Side, ...]) -> bool:
         """Whether each warp leaves a partial result of its own."""
         return sides == (self.rows,)
@@ -262,7 +272,13 @@ class Config:
         """The blocks that an SM must have room for. FMAs need other warps to hide a warp's waits."""
         if self.has_producer or not self.atom.is_simt:
             return 1
-        by_registers = REGISTERS_PER_SM // self.threads // min(self.registers, MAX_REGISTERS_PER_THREAD)
+        return self.resident_blocks
+
+    @property
+    def resident_blocks(self) -> int:
+        """About how many blocks an SM holds."""
+        registers = self.launch_registers if self.hands_over_registers else self.registers
+        by_registers = REGISTERS_PER_SM // self.threads // min(registers, MAX_REGISTERS_PER_THREAD)
         return max(1, min(by_registers, self.problem.gpu.smem_bytes_per_block // self.smem_bytes, 4))
 
     @property
@@ -293,7 +309,14 @@ class Config:
     @property
     def stage_bytes(self) -> int:
         (m, n, k), bits = self.cta_tile, self.problem.operands.staged_bits
-        return (m * bits(0) + n * bits(1)) * (k + self.atom.is_simt) // 8  # see `simt_staging` for the pad
+        scales = sum(-(-side * 4 // 128) * 128 for side in (m, n)) * self.stages_scales
+        # See `simt_staging` for the pad.
+        return (m * bits(0) + n * bits(1)) * (k + self.atom.is_simt) // 8 + scales
+
+    @property
+    def stages_scales(self) -> bool:
+        """Whether the producer brings block scales to shared memory, beside the operands."""
+        return self.problem.mainloop.is_scaled and self.has_producer
 
     def is_staged(self, output: OutputLayout) -> bool:
         return self.smem_epilogue and output.contiguous is not None and not self.has_second_kernel
@@ -329,8 +352,22 @@ class Config:
         return (
             per_warp * warps
             + slices
+            + self.inbox_bytes
             + barriers
             + sum(map(self._exchanged_bytes, self.problem.epilogue.reductions))
+        )
+
+    @property
+    def inbox_bytes(self) -> int:
+        """The shared memory in which a block receives the other parts of a split in its cluster."""
+        owned = -(-self.consumer_threads // WARP_THREADS // self.split_k)
+        return (
+            self.splits_in_cluster
+            * owned
+            * (self.split_k - 1)
+            * WARP_THREADS
+            * self.accumulator_registers
+            * 4
         )
 
     @property
@@ -356,8 +393,16 @@ class Config:
 
     @property
     def shares_tiles(self) -> bool:
-        """Whether several blocks sum one tile in this kernel, by serial split-K or stream-K."""
-        return self.split_k_mode == "stream" or (self.split_k > 1 and self.split_k_mode == "serial")
+        """Whether several blocks sum one tile in this kernel, by split-K or stream-K."""
+        return self.split_k_mode == "stream" or (self.split_k > 1 and self.split_k_mode != "parallel")
+
+    @property
+    def splits_in_cluster(self) -> bool:
+        return self.split_k > 1 and self.split_k_mode == "cluster"
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1] * (self.split_k if self.splits_in_cluster else 1)
 
     @property
     def has_second_kernel(self) -> bool:

@@ -56,6 +56,7 @@ class _Work:
     tiles: Array
     steps: Array  # of a tile
     workers: Array
+    crowd: Array  # the workers that share an SM
     visits: Array  # of the busiest worker
     path: Array  # its steps
     parts: Array  # of a shared tile
@@ -162,9 +163,12 @@ class Model:
         ]
         # Of one step of one block.
         self.cluster, self.row_bytes = self.cm * self.cn, self.bk * self.problem.operands.bits / 8
-        # A cluster lies in one group of SMs, which has 16 or 18.
-        sms = self.problem.gpu.sm_count
-        self.workers = np.where(self.cluster > 2, sms // 16 * (16 // self.cluster), sms // self.cluster)
+        self.in_cluster, self.blocks = each((c.splits_in_cluster, c.cluster_blocks) for c in configs)
+        at_once = each(self.problem.gpu.clusters_at_once(c.cluster_blocks) for c in configs)
+        self.workers = at_once * self.blocks / self.cluster
+        self.resident = each(
+            c.resident_blocks if c.has_producer and not c.shares_tiles else 1 for c in configs
+        )
         work = self.problem.operands.products * self.bm * self.bn * self.row_bytes
         self.products = work / 2 / 2**20 * each(map(_slowdown, configs))
         self.smem_kib = work * reads_per_product / 1024
@@ -175,7 +179,7 @@ class Model:
         a_mib, b_mib = self._operand_mib(e, work.workers, work.skewed, c)
         waits = c.coupling * c.l2 * (a_mib * (self.cm > 1) + b_mib * (self.cn > 1)) / np.sqrt(work.visits)
         limit = _slowest(c, self._busiest_block(e, work, c) + waits, *self._card(e, work, a_mib + b_mib, c))
-        start = c.start + c.cluster_start * (self.cluster > 1) + c.stream_start * self.streams
+        start = c.start + c.cluster_start * np.log2(self.blocks) + c.stream_start * self.streams
         limit = limit * self.measured.reread**self.problem.epilogue.rereads
         return (
             start
@@ -202,7 +206,8 @@ class Model:
     def _work(self, e: Extents, c: FittedMmaCosts) -> _Work:
         rows, columns = e.row_tiles(self.bm * self.cm), np.ceil(e.n / (self.bn * self.cn))
         tiles, steps = e.batch * rows * columns, np.ceil(e.k / self.bk) * e.outer_k
-        workers = self.workers
+        crowd = np.minimum(self.resident, np.ceil(tiles / self.workers))
+        workers = self.workers * crowd
         visits, path, parts, skewed = self._deal(tiles, steps, workers)
         edges = []
         if self.problem.features.has_tma:
@@ -218,7 +223,9 @@ class Model:
         stored = sum(output.bytes for output in self.problem.epilogue.outputs)
         stored_bytes = stored if e.outputs_aligned else stored * c.split_stores
         straddling = 1 if e.operands_aligned else c.split_lines
-        return _Work(tiles, steps, workers, visits, path, parts, skewed, edges, stored_bytes, straddling)
+        return _Work(
+            tiles, steps, workers, crowd, visits, path, parts, skewed, edges, stored_bytes, straddling
+        )
 
     def _busiest_block(self, e: Extents, work: _Work, c: FittedMmaCosts) -> Array:
         problem, elements = self.problem, self.bm * self.bn
@@ -232,12 +239,11 @@ class Model:
             mma = _slowest(c, mma, arithmetic) + (np.minimum(mma, arithmetic) + self.measured.drain) / turns
         received_kib = (self.bm * self.weights[0] + self.bn * self.weights[1]) * self.row_bytes / 1024
         loads = c.feed * received_kib * work.straddling + self.measured.im2col_row * self.pixels
-        step = _slowest(
-            c, mma, c.smem * self.smem_kib, loads, c.step * self.boxes / 2, c.latency / self.stages
-        )
+        busy = (work.crowd * time for time in (mma, c.smem * self.smem_kib, loads))
+        step = _slowest(c, *busy, c.step * self.boxes / 2, c.latency / self.stages)
         mainloops = work.path * step
         for steps, rows_past_edge in work.edges:
-            filling = self.measured.overhang * (rows_past_edge + (self.bm + self.bn) / 4)
+            filling = work.crowd * self.measured.overhang * (rows_past_edge + (self.bm + self.bn) / 4)
             mainloops += steps * (_slowest(c, step, filling) - step)
 
         narrow = math.sqrt(
@@ -253,7 +259,7 @@ class Model:
         epilogue = (
             c.tile
             + self.measured.cluster_wait * self.exchanges
-            + finishing * np.maximum(1, np.sqrt(8 / self.warps))
+            + finishing * work.crowd * np.maximum(1, np.sqrt(8 / self.warps / work.crowd))
         )
         # With two consumers, an epilogue runs beside the other consumer's main loop.
         each_consumer = (mainloops + (work.visits - 1) * epilogue) / 2 * (work.visits > 1)
@@ -275,7 +281,7 @@ class Model:
         l2_mib = l2_mib * np.clip(
             self.measured.l2_bytes / gpu.l2_bytes, 1, 2
         )  # a smaller L2 has fewer slices
-        idle = 1 - np.minimum(1, work.tiles * np.maximum(1, work.parts) / work.workers)
+        idle = 1 - np.minimum(1, work.tiles * np.maximum(1, work.parts) / self.workers)
         memory = (operand_mib + outputs_mib) * 2**20 * 1e6 / gpu.memory_bytes_per_second * (1 + c.idle * idle)
         memory = memory + c.stall * sum(steps * rows_past_edge for steps, rows_past_edge in work.edges)
         on_chip = all_steps * (c.power_mma * self.products + c.power_smem * self.smem_kib) / gpu.sm_count
@@ -287,7 +293,9 @@ class Model:
         )
         by_last_block = c.share + c.gather * (work.parts + 1) * partial_kib
         by_kernel = c.second_kernel + 2 * c.l2 * work.tiles * self.cluster * work.parts * partial_kib / 1024
-        return (work.parts > 1) * np.where(self.in_parallel, by_kernel, by_last_block)
+        by_peers = c.cluster_share + c.gather * partial_kib * (1 - 1 / self.split)
+        by_blocks = np.where(self.in_cluster, by_peers, by_last_block)
+        return (work.parts > 1) * np.where(self.in_parallel, by_kernel, by_blocks)
 
     def finely_split(self, e: Extents) -> list[Config]:
         """Parallel splits that fill the card, where the tiles are too few even for stream-K."""

@@ -40,14 +40,16 @@ def _shape(tile: tuple[int, ...]) -> str:
 
 
 def _schedule(c: Config) -> Iterator[str]:
-    arch, blocks = c.problem.gpu.arch, c.cluster[0] * c.cluster[1]
+    arch, blocks = c.problem.gpu.arch, c.cluster_blocks
     features = c.problem.features
     if c.atom.is_simt:
         yield from _transposing_producer(c) if c.has_producer else ()
     elif features != c.problem.gpu.features and (c.has_producer or blocks > 1):
-        yield f"{c.atom.a.name} has no wgmma. Use schedule='pipelined' and cluster=(1, 1)."
+        yield f"This product of {c.atom.a.name} has no wgmma. Use schedule='pipelined' and cluster=(1, 1)."
     elif c.has_producer and not features.has_warp_specialization:
         yield f"schedule={c.schedule!r} needs sm_90a. On {arch}, use schedule='pipelined'."
+    if c.splits_in_cluster:
+        yield from _cluster_split(c)
     if blocks > 1 and not features.has_clusters:
         yield f"cluster={c.cluster} needs sm_90a. On {arch}, use cluster=(1, 1)."
     if blocks > MAX_CLUSTER_BLOCKS:
@@ -70,6 +72,21 @@ def _schedule(c: Config) -> Iterator[str]:
         yield "split_k_mode='parallel' takes one product with a pointwise epilogue. Use 'serial' or 'stream'."
     if c.split_k_mode == "stream" and c.split_k > 1:
         yield f"split_k_mode='stream' finds its own parts. Leave out split_k={c.split_k}."
+
+
+def _cluster_split(c: Config) -> Iterator[str]:
+    mode = "split_k_mode='cluster'"
+    if not c.problem.features.has_clusters:
+        yield f"{mode} needs wgmma on sm_90a. Use 'serial' or 'stream'."
+    if c.cluster_blocks > MAX_CLUSTER_BLOCKS:
+        yield (
+            f"{c.split_k} parts of cluster={c.cluster} are {c.cluster_blocks} blocks, and the limit is "
+            f"{MAX_CLUSTER_BLOCKS}. Use a smaller split_k or cluster."
+        )
+    if c.persistent or c.consumers > 1:
+        yield f"{mode} gives a cluster one tile. Use persistent=False and schedule='cooperative'."
+    if c.problem.epilogue.reductions:
+        yield f"{mode} takes a pointwise epilogue. Use 'serial' or 'stream'."
 
 
 def _transposing_producer(c: Config) -> Iterator[str]:

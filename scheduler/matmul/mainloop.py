@@ -23,9 +23,9 @@ from tilefuse.scheduler.steps import merge_all
 
 
 def schedule_mainloop(roles: Roles, tiles: Tiles, config: Config) -> None:
-    loops = _schedule_mma(roles, tiles, config)
+    loops, shared = _schedule_mma(roles, tiles, config)
     products = [loops.mma, *(_follow(sibling, roles, loops, tiles) for sibling in roles.mmas[1:])]
-    loads, shared, fragments = iter(config.problem.operands.loads), [], []
+    loads, fragments = iter(config.problem.operands.loads), []
     for side in SIDES:
         count = itertools.count()
         for operand in dict.fromkeys(mma.operands[side] for mma in products):
@@ -57,8 +57,9 @@ def schedule_mainloop(roles: Roles, tiles: Tiles, config: Config) -> None:
         circular_buffer(fragments, 2)
 
 
-def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> Loops:
-    acc = roles.mma
+def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> tuple[Loops, list[TensorView]]:
+    """Returns the product's loops, and any scales that go through shared memory with its operands."""
+    acc, scales = roles.mma, list[TensorView]()
     acc.name = "acc"
     k_tile, k_in_tile = acc.split(merge_all(acc, roles.k_axes).named("k"), config.cta_tile[2], name="k_tile")
     if tiles.groups is None:
@@ -70,7 +71,8 @@ def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> Loops:
     if tiles.sharing is not None:
         k_tile = acc.take_share(k_tile, tiles.sharing)
     if partial is not None:
-        acc, k_in_tile = partial, place_partial(partial, acc, k_tile, tiles, config)
+        k_in_tile, scales = place_partial(partial, acc, k_tile, tiles, config)
+        acc = partial
     k_unit, k = acc.split(k_in_tile, config.warp_tile[2], name="k_unit")
     k_step, k = acc.split(k, config.problem.atom.k, name="k_step")
     blocks_of_columns, columns = acc.split(tiles.columns, config.instruction_columns, name="j")
@@ -86,7 +88,7 @@ def _schedule_mma(roles: Roles, tiles: Tiles, config: Config) -> Loops:
         acc.parallelize({k: P.Unroll})
     else:
         acc.parallelize({rows: P.Mma, columns: P.Mma, k: P.Mma})
-    return Loops(acc, k_tile, k_in_tile, k_step, blocks_of_columns, (rows, columns, k))
+    return Loops(acc, k_tile, k_in_tile, k_step, blocks_of_columns, (rows, columns, k)), scales
 
 
 def _spread_over_lanes(

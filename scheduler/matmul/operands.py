@@ -17,6 +17,7 @@ from tilefuse.fusion.ir.nodes import (
     Factored,
     Interleaved,
     MmaOp,
+    Purpose,
     Taps,
     Unfold,
 )
@@ -68,8 +69,22 @@ def loaded_view(operand: TensorView) -> GlobalView | None:
 
 
 def _has_tma(operand: TensorView) -> bool:
-    """TMA feeds wgmma. A type that has only mma.sync is loaded as on Ampere."""
-    return operand.fusion.gpu.can_use_tma and operand.dtype is not DataType.Double
+    """TMA feeds wgmma. A type that has only mma.sync is loaded as on Ampere, and so is such a product."""
+    return (
+        operand.fusion.gpu.can_use_tma
+        and operand.dtype is not DataType.Double
+        and not _needs_fragments(operand)
+    )
+
+
+def _needs_fragments(tv: TensorView) -> bool:
+    """Whether it is a filter gradient in tf32, for which wgmma would need a copy of the unfolded image."""
+    op = tv.definition
+    return (
+        isinstance(op, MmaOp)
+        and op.purpose is Purpose.FilterGradient
+        and op.operands[0].dtype is DataType.Float
+    )
 
 
 def _is_gathered(operand: TensorView) -> bool:
@@ -118,7 +133,7 @@ def contiguous_axis(operand: TensorView) -> int | None:
 
 def fastest_atom(mma: TensorView) -> MmaAtom:
     a, b, *_ = mma.operands
-    return mma.fusion.gpu.mma_atoms(a.dtype, b.dtype)[-1]
+    return mma.fusion.gpu.mma_atoms(a.dtype, b.dtype)[0 if _needs_fragments(mma) else -1]
 
 
 def required_axis(mma: TensorView) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tilefuse.fusion.errors import ScheduleError
 
 SCHEDULES = ("pipelined", "cooperative", "pingpong")
-SPLIT_K_MODES = ("serial", "parallel", "stream")
+SPLIT_K_MODES = ("serial", "parallel", "stream", "cluster")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class MatmulParams:
     persistent: bool | None = None
     raster: int | None = None  # tile rows that share columns
     split_k: int | None = None
-    split_k_mode: Literal["serial", "parallel", "stream"] | None = None
+    split_k_mode: Literal["serial", "parallel", "stream", "cluster"] | None = None
     smem_epilogue: bool | None = None
 
     def __post_init__(self) -> None:

@@ -106,6 +106,10 @@ def tile_output(roles: Roles, config: Config) -> Tiles:
     if config.split_k_mode == "stream":
         sharing = out.stream(tile, k_steps(roles, config), resident_clusters())
         cluster, visits = sharing.worker, [sharing.visit]
+    elif config.splits_in_cluster:
+        sharing = out.share_in_cluster(tile, k_steps(roles, config), config.split_k)
+        cluster, visits = sharing.visit, [sharing.part]
+        out.parallelize({sharing.part: P.Ranks(config.cluster[0] * config.cluster[1])})
     else:
         if config.shares_tiles:
             sharing = out.share(tile, k_steps(roles, config), config.split_k)

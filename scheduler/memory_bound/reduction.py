@@ -157,9 +157,20 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
         is_crowded = evaluate(volume(work.rows), sizes) >= 8 * self.segment.gpu.sm_count
         # Between passes a row should stay in L2, so few of them may be open at once.
         most = MIN_THREADS if is_crowded and len(work.passes) == 1 else MAX_THREADS
-        threads = min(most, _threads_for(vectors, steps))
+        threads = min(most, self._threads_for(vectors, steps, sizes))
         steps = min(steps, next_power_of_two(-(-vectors // threads)))
-        return ReductionTiling(max(1, MIN_THREADS // threads), threads, steps)
+        return ReductionTiling(_rows_of_a_block(threads), threads, steps)
+
+    def _threads_for(self, vectors: int, steps: int, sizes: SizeClass) -> int:
+        """The threads that share a row. Short rows get few, if there are enough rows to fill the card.
+
+        The L1 then gathers a line's loads. A store has no such help, so neighbours must fill a sector.
+        """
+        work, gpu, fewest = self._work, self.segment.gpu, MIN_LANES
+        if evaluate(volume(work.rows), sizes) >= gpu.sm_count * gpu.threads_per_sm // 2:
+            stored = min((out.dtype.bytes for out in work.wide_outputs), default=SECTOR_BYTES)
+            fewest = min(MIN_LANES, max(1 + (work.width > 1), SECTOR_BYTES // (work.width * stored)))
+        return max(next_power_of_two(-(-vectors // steps)), min(fewest, next_power_of_two(vectors)))
 
     def _across_rows(self, sizes: SizeClass, steps: int) -> ReductionTiling:
         work, gpu = self._work, self.segment.gpu
@@ -188,11 +199,11 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
         vectors = algebra.substitute(work.vectors, bounded)
         registers_per_step = work.width * work.registers_per_element
         preferred = min(MAX_HELD_STEPS, max(1, HELD_REGISTERS // registers_per_step))
-        threads = min(MAX_THREADS, _threads_for(vectors.hi, preferred))
+        threads = min(MAX_THREADS, self._threads_for(vectors.hi, preferred, sizes))
         steps = -(-vectors.hi // threads)
         if vectors.lo < 1 or steps > MAX_HELD_STEPS or steps * registers_per_step > MAX_HELD_REGISTERS:
             return None
-        return ReductionTiling(max(1, MIN_THREADS // threads), threads, steps, bounds)
+        return ReductionTiling(_rows_of_a_block(threads), threads, steps, bounds)
 
     @property
     def _row_variables(self) -> list[Var]:
@@ -232,8 +243,9 @@ def _gathered_run(
     return None
 
 
-def _threads_for(vectors: int, steps: int) -> int:
-    return max(next_power_of_two(-(-vectors // steps)), min(MIN_LANES, next_power_of_two(vectors)))
+def _rows_of_a_block(threads: int) -> int:
+    """Blocks of very short rows are larger, since the card starts only so many blocks in a microsecond."""
+    return max(1, MIN_THREADS * (2 if threads < MIN_LANES else 1) // threads)
 
 
 def _round_up(size: int) -> int:

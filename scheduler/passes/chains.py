@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from tilefuse.fusion.errors import ScheduleError
-from tilefuse.fusion.index.expr import Expr, Var
+from tilefuse.fusion.index.expr import UNBOUNDED, Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import (
     MmaOp,
@@ -34,6 +34,8 @@ from tilefuse.scheduler.chain.cost import chaining_pays, is_worth_a_chain
 from tilefuse.scheduler.passes.sized import Sized
 from tilefuse.scheduler.passes.sweeps import Decision, Sweeps, streamed_axes
 from tilefuse.scheduler.plan import Options
+
+SIZE_BOUNDS = (2**20, 2**28)  # few, since a size that passes one needs new kernels
 
 
 def form_chains(fusion: Fusion, options: Options) -> Fusion | Sized[Decision]:
@@ -76,7 +78,8 @@ class ChainFinder:
         for tv in (tv for tv, depth in self.products.items() if depth in short):
             if tv in claimed or not self._may_pay(tv, sizes):
                 continue
-            space = self.space(tv)
+            if (space := self.space(tv)).shows_ties():
+                continue
             features = {
                 sink: axis.extent for sink in space.sinks if (axis := space.feature_of(sink)) is not None
             }
@@ -102,7 +105,11 @@ class ChainFinder:
                 softmaxes.append(tv)
         short = short if softmaxes else set()
         narrow = frozenset(e for e in short if 2 * evaluate(e, sizes) <= MAX_FEATURES)
-        return Decision(tuple(softmaxes), frozenset(short), narrow)
+        longest = max(
+            (n for var, n in sizes.items() if softmaxes and var in self._fusion.sizes.hints), default=0
+        )
+        bound = next(bound for bound in (*SIZE_BOUNDS, UNBOUNDED) if longest <= bound)
+        return Decision(tuple(softmaxes), frozenset(short), narrow, bound)
 
     def _may_pay(self, scores: TensorView, sizes: Mapping[Var, int]) -> bool:
         """A quick test that spares most products the search for their places."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ONE, And, Expr, Max, Min, Or
+from tilefuse.fusion.index.expr import ONE, UNBOUNDED, And, Expr, Max, Min, Or
 from tilefuse.fusion.ir.builder import Builder
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Constant, IndexMap, Iota, Number, function_of, number_of, spans
@@ -38,6 +38,7 @@ class Folder(Builder):
         self.waits: set[TensorView] = set()  # what follows from a reduction
         # Whether the scores only go into a softmax, where their last bit decides nothing.
         self.is_smooth = False
+        self.largest_size = UNBOUNDED  # without a bound, any sum of positions might wrap
 
     def is_tile(self, tv: TensorView) -> bool:
         return tv in self.tiles
@@ -63,7 +64,10 @@ class Folder(Builder):
         """The tensor's value, if it is an integer that follows from the position alone."""
         match tv.definition:
             case Iota(value) if tv.dtype in _INDEX_TYPES:
-                return value(own_element(self.axes))[0]
+                index = value(own_element(self.axes))[0]
+                bounds = {var: var.refined(at_most=min(self.largest_size, 2**31 - 1)) for var in index.vars}
+                known = algebra.substitute(index, bounds)
+                return index if max(-known.lo, known.hi) < 2**31 else None  # or else it may have wrapped
             case Constant(int(value)) if tv.dtype in _INDEX_TYPES and abs(value) <= LARGEST_POSITION:
                 return algebra.expr(int(value))
         return None

@@ -33,15 +33,17 @@ from tilefuse.fusion.ir.nodes import (
     number_of,
     spans,
 )
-from tilefuse.fusion.ir.scalars import CONVERSIONS, EXPONENTIALS, identity
+from tilefuse.fusion.ir.scalars import COMPARISONS, CONVERSIONS, EXPONENTIALS, identity
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import beneath, is_view, own_element, resolve
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_view, own_element, resolve
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.scheduler.analysis.online_reductions import scale_of
 from tilefuse.scheduler.analysis.score_space import CHAINED_TYPES, depth_of, variables
 from tilefuse.scheduler.passes.folding import Folder
 
 _TOTALS = {"add": "sum", "maximum": "max", "minimum": "min", "mul": "product"}
+_KEEP_FINITE = {"", "add", "sub", "mul", "neg", "where", "tanh", "sigmoid", *CONVERSIONS, *COMPARISONS}
+SMALL_FACTOR = 1024
 Finish: TypeAlias = Callable[[TensorView], TensorView]
 
 
@@ -195,7 +197,8 @@ class Frame(Folder):
         tiles = [x for x in term.operands if self.is_tile(x)]
         match term.definition:
             case Pointwise("mul" | "cast") if len(tiles) == 1:
-                return self._is_zero_outside(tiles[0])
+                others = (x for x in term.operands if x is not tiles[0])
+                return self._is_zero_outside(tiles[0]) and all(map(_is_finite_outside, others))
             case Pointwise(function):
                 return function in EXPONENTIALS
         return False
@@ -273,6 +276,8 @@ class Frame(Folder):
         if (waits and is_in_range) or (scale_of(term) is not None and term in self.weights):
             core, finish = self._linear(operands[slot], held_as)
             return core, partial(self._outside, term, slot, finish)
+        if held_as is DataType.Half and function == "mul" and not all(map(_is_small, others)):
+            return term, _as_it_is  # a weight that its row's sum has not divided would overflow sooner
         parts = [
             (x, _as_it_is) if is_selected and not n else self._linear(x, held_as)
             for n, x in enumerate(operands)
@@ -297,6 +302,19 @@ class Frame(Folder):
 
 def _as_it_is(tv: TensorView) -> TensorView:
     return tv
+
+
+def _is_finite_outside(tv: TensorView) -> bool:
+    """Whether a factor is finite in the padding, where entries are zero."""
+    steps = backward_slice([tv], lambda x: not function_of(x) or not spans(x, -1))
+    functions = {function_of(x) for x in steps if spans(x, -1)}
+    return functions <= _KEEP_FINITE and all(math.isfinite(abs(number_of(x) or 0)) for x in steps)
+
+
+def _is_small(tv: TensorView) -> bool:
+    """Whether a factor is a small number or a choice of such, as a mask of dropout is."""
+    sides = tv.operands[1:] if function_of(tv) == "where" else [tv]
+    return all((number := number_of(x)) is not None and abs(number) <= SMALL_FACTOR for x in sides)
 
 
 def _narrowest(factors: list[tuple[TensorView, Element]]) -> list[tuple[TensorView, Element]]:

@@ -125,7 +125,7 @@ class _Legalizer(Rewriter):
         """The product of packed bytes if tensor cores take those, and otherwise of 8-bit integers."""
         shape, reduced = logical_shape(tv), reduced_places(tv)
         k = max(reduced, key=lambda d: (shape[d] != 1, d))
-        if shape[k] == 2 or not has_instruction(tv, allow_tf32=False):
+        if shape[k] == 2 or not has_instruction(tv, allow_tf32=()):
             a, b = (self[operand] for operand in tv.operands)
             return self.add(MmaOp((a, b)), shape, tv.dtype, reduced)
         shape[k] = algebra.ceildiv(shape[k], 2)

@@ -15,6 +15,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.verify import verify
 from tilefuse.scheduler.passes.block_scales import fold_block_scales
 from tilefuse.scheduler.passes.chains import form_chains
+from tilefuse.scheduler.passes.concatenations import form_concatenations
 from tilefuse.scheduler.passes.conjugates import sink_conjugates
 from tilefuse.scheduler.passes.equal_sizes import fix_factors, unify_equal_sizes
 from tilefuse.scheduler.passes.gathers import gather_to_masked_sum
@@ -47,6 +48,7 @@ PASSES: tuple[Pass, ...] = (
     unify_equal_sizes,  # sizes that happen to be equal become one variable, so that siblings fuse
     fix_factors,  # sizes whose product is a constant become constants, so that chains can follow them
     form_chains,  # a product, and the reductions and products of its result -> chains that recompute it
+    form_concatenations,  # a choice among a cat's many pieces -> memory that each is written to
 )
 # The planner then runs `split_long_reductions` while it searches. Extraction applies `sink_into_prologue` to
 # an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,

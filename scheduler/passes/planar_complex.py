@@ -9,7 +9,7 @@ from functools import partial
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.ir.builder import logical_shape, reduced_places
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View
+from tilefuse.fusion.ir.nodes import MmaOp, Unfold, View, mma_of
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
@@ -44,7 +44,7 @@ def _fits(mma: TensorView, options: Options) -> bool:
     views = [tv.definition for tv in backward_slice(mma.operands, lambda tv: not is_transparent(tv))]
     runs = [view.run * part.bytes for view in views if isinstance(view, Unfold)]
     fills_rows = all(run % SWIZZLE_WIDTHS_BYTES[0] == 0 for run in runs)
-    is_allowed = part is not DataType.Float or options.allow_tf32
+    is_allowed = part is not DataType.Float or mma_of(mma).purpose in options.allow_tf32
     return is_allowed and bool(mma.fusion.gpu.mma_atoms(part, part)) and fills_rows and is_matrix_product(mma)
 
 
@@ -72,7 +72,8 @@ def _planar_product(
         """The product of one part of each factor, as they are before any conjugation."""
         a, b = map(plane, (x.operands[0] if is_conjugate(x) else x for x in mma.operands), parts)
         new.like(mma, "_".join([mma.name, *parts]))
-        return new.add(MmaOp((a, b)), logical_shape(mma), mma.dtype.stored, reduced_places(mma))
+        op = MmaOp((a, b), purpose=mma_of(mma).purpose)
+        return new.add(op, logical_shape(mma), mma.dtype.stored, reduced_places(mma))
 
     both_real, real_imag, imag_real, both_imag = map(term, itertools.product(("real", "imag"), repeat=2))
     a_flips, b_flips = map(is_conjugate, mma.operands)

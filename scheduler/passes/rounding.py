@@ -13,7 +13,15 @@ import numpy as np
 from tilefuse.fusion.casts import round_to
 from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Constant, Gather, MmaOp, Pointwise, Reduction, is_assertion
+from tilefuse.fusion.ir.nodes import (
+    Concatenation,
+    Constant,
+    Gather,
+    MmaOp,
+    Pointwise,
+    Reduction,
+    is_assertion,
+)
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.scalars import COMPARISONS
 from tilefuse.fusion.ir.tensor import TensorView
@@ -65,7 +73,8 @@ def _is_product(tv: TensorView) -> bool:
 
 
 def _selects(tv: TensorView) -> bool:
-    return is_view(tv) or is_assertion(tv) or isinstance(tv.definition, Gather) or _function(tv) in _SELECT
+    picks = isinstance(tv.definition, Gather | Concatenation) or _function(tv) in _SELECT
+    return picks or is_view(tv) or is_assertion(tv)
 
 
 def _recasts(tv: TensorView) -> bool:

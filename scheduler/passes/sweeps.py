@@ -59,6 +59,7 @@ class Decision:
     chained: tuple[TensorView, ...]  # the products that start a chain
     short: frozenset[Expr]  # the sizes that fit a row of features
     narrow: frozenset[Expr]  # those of which a thread can accumulate two rows
+    largest_size: int  # a bound on every size
 
 
 def streamed_axes(space: ScoreSpace, sink: TensorView) -> tuple[IterDomain, ...]:
@@ -133,7 +134,7 @@ class _Sweep(Frame):
         old = space.scores.fusion
         super().__init__(Fusion(old.name, old.sizes), [*batch, row, column], streamed)
         self.fusion.gpu, self.features = old.gpu, space.features
-        self._sweeps, self.space = sweeps, space
+        self._sweeps, self.space, self.largest_size = sweeps, space, sweeps.decision.largest_size
         self._inputs: dict[TensorView, TensorView] = {}
         self._sinks: set[TensorView] = set()  # that later work can read
         self._values: list[TensorView] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tilefuse.fusion.index.expr import Expr
@@ -16,9 +16,11 @@ from tilefuse.scheduler.passes.simplify import is_declared_8_bits
 from tilefuse.scheduler.rejections import Rejection
 from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
 from tilefuse.scheduler.segment.operands import AsWritten, Operand
+from tilefuse.scheduler.sizes import SizeClass
 
 # A tensor, and a number for the chain of views through which it is read.
 Evaluations: TypeAlias = frozenset[tuple[TensorView, int]]
+Probe: TypeAlias = tuple[Callable[[SizeClass], Hashable], Hashable]  # a question about sizes, and its answer
 
 
 class Cuts:
@@ -43,7 +45,7 @@ class Cuts:
         self.after: dict[TensorView, int] = {}  # the last group whose results a tensor reads from memory
         self.evaluations: dict[TensorView, Evaluations] = {}
         self.factors: dict[TensorView, dict[int, Operand]] = {}  # of the matrix products, by place
-        self.probes: list[tuple[Operand, bool]] = []  # the cuts hold for sizes at which these answers do
+        self.probes: list[Probe] = []  # the cuts hold for sizes at which these answers do
         self.unsplit: list[TensorView] = []  # long reductions that no epilogue took
         self.rounded: set[TensorView] = set()  # stored narrow, so every kernel that computes one rounds it
         self._chains: dict[tuple[TensorView, int], int] = {}

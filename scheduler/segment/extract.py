@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Slice, is_assertion
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
-from tilefuse.scheduler.analysis.layouts import allocated_bytes
+from tilefuse.scheduler.analysis.layouts import bytes_in
 from tilefuse.scheduler.memory_bound.pointwise import PointwiseAnalysis
 from tilefuse.scheduler.passes.pipeline import checked
 from tilefuse.scheduler.passes.rounding import with_casts
 from tilefuse.scheduler.plan import Input, Output, Slot, Temporary
 from tilefuse.scheduler.protocol import SegmentKind
 from tilefuse.scheduler.rejections import Feature, Label, Reason, Rejection
+from tilefuse.scheduler.segment.batches import Draft, in_batches
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Store
 from tilefuse.scheduler.segment.operands import AsWritten, Operand
@@ -35,43 +36,39 @@ class Segment:
     outputs: tuple[Slot, ...]
     notes: tuple[Rejection, ...] = ()  # why it does not take on more
     cuts: tuple[tuple[Slot, Rejection], ...] = ()  # why each value that a later kernel reads is stored
+    batch: int = 0  # segments with one number do not depend on each other
+    sizes: Mapping[Var, Expr] = field(default_factory=dict)  # what variables of its own stand for
     features: tuple[Feature, ...] = ()
     products: tuple[TensorView, ...] = ()  # in the whole fusion
-
-
-@dataclass(frozen=True)
-class _Draft:
-    fusion: Fusion
-    group: Group
-    sources: list[Store | Input]  # one for each of fusion.inputs
 
 
 def extract(cuts: Cuts) -> tuple[list[Segment], tuple[Expr, ...]]:
     """The segments in the order in which they run, and the bytes of each temporary."""
     inputs = {tv: Input(n) for n, tv in enumerate(cuts.fusion.inputs)}
     drafts = [_Extraction(cuts, group, inputs).draft() for group in cuts.groups if group.stores]
-    drafts = _protect_old_values(cuts, drafts, inputs)
-    places, sizes = _allocate(drafts)
+    batches = in_batches(_protect_old_values(cuts, drafts, inputs))
+    places, sizes = _allocate(batches)
 
     def slot(source: Store | Input) -> Slot:
         if isinstance(source, Input):
             return source
+        if source.part_of is not None:
+            return replace(slot(source.part_of), offset_bytes=source.offset_bytes)
         return places[source] if source.output is None else Output(source.output)
 
-    segments = []
-    for draft in drafts:
+    def segment(draft: Draft, batch: int) -> Segment:
         group, stores = draft.group, draft.group.stores
         reasons = tuple(
             (slot(s), Rejection(Reason.Stored, Label(s.name), cause=s.reason)) for s in stores if s.reason
         )
         reads, writes = tuple(map(slot, draft.sources)), tuple(map(slot, stores))
-        segment = Segment(
-            checked("extract", draft.fusion), group.kind, reads, writes, tuple(group.notes), reasons
-        )
+        fusion = checked("extract", draft.fusion)
+        made = Segment(fusion, group.kind, reads, writes, tuple(group.notes), reasons, batch, draft.sizes)
         if isinstance(group, MatmulGroup):
-            segment = replace(segment, features=group.features, products=tuple(group.products))
-        segments.append(segment)
-    return segments, sizes
+            return replace(made, features=group.features, products=tuple(group.products))
+        return made
+
+    return [segment(draft, n) for n, batch in enumerate(batches) for draft in batch], sizes
 
 
 class _Extraction:
@@ -82,7 +79,7 @@ class _Extraction:
         self._copies: dict[Store, TensorView] = {}
         self._factors: dict[Operand, TensorView] = {}
 
-    def draft(self) -> _Draft:
+    def draft(self) -> Draft:
         cuts, group, new = self._cuts, self._group, self._new
         tensors = cuts.needed(group, [store.value for store in group.stores])
         computed = [tv for tv in tensors if not cuts.is_loaded(tv, group)]
@@ -107,7 +104,7 @@ class _Extraction:
         fusion = with_casts(new.fusion, {tv for tv in rounded if any(x.memory is None for x in tv.consumers)})
         if isinstance(group, MatmulGroup | ChainGroup):  # another kernel checks each assertion
             fusion = rewrite(fusion, lambda new, tv: new[tv.operands[0]], is_assertion)
-        return _Draft(fusion, group, sources)
+        return Draft(fusion, group, sources)
 
     def _copy(self, tv: TensorView) -> TensorView:
         new, group = self._new, self._group
@@ -141,7 +138,7 @@ def _is_aliased(tv: TensorView) -> bool:
     return tv.memory is not None and tv.memory.aliased
 
 
-def _reads_before_writing(draft: _Draft) -> bool:
+def _reads_before_writing(draft: Draft) -> bool:
     """Whether each old value is read by the thread that overwrites it, before that thread stores anything."""
     fusion = draft.fusion
     old = [tv for tv in fusion.inputs if _is_aliased(tv)]
@@ -152,7 +149,7 @@ def _reads_before_writing(draft: _Draft) -> bool:
     return draft.group.kind is SegmentKind.Pointwise and PointwiseAnalysis(fusion).loads_everything_first()
 
 
-def _protect_old_values(cuts: Cuts, drafts: list[_Draft], inputs: Mapping[TensorView, Input]) -> list[_Draft]:
+def _protect_old_values(cuts: Cuts, drafts: list[Draft], inputs: Mapping[TensorView, Input]) -> list[Draft]:
     """Holds back an output that could overwrite values that are still needed, and copies it at the end."""
     kept, copies = [], []
     last_reader = max((n for n, d in enumerate(drafts) if any(map(_is_aliased, d.fusion.inputs))), default=0)
@@ -169,28 +166,29 @@ def _protect_old_values(cuts: Cuts, drafts: list[_Draft], inputs: Mapping[Tensor
             )
             new = Rewriter(cuts.fusion)
             new.fusion.add_output(new.add_input(held.value, dense), final.memory, out.name)
-            copies.append(_Draft(new.fusion, Group(-1, [final]), [held]))
+            copies.append(Draft(new.fusion, Group(-1, [final]), [held]))
         kept.append(_Extraction(cuts, group, inputs).draft() if copies else draft)
     return [*kept, *copies]
 
 
-def _allocate(drafts: Sequence[_Draft]) -> tuple[dict[Store, Temporary], tuple[Expr, ...]]:
+def _allocate(batches: Sequence[Sequence[Draft]]) -> tuple[dict[Store, Temporary], tuple[Expr, ...]]:
     """A temporary takes over the buffer of one that has been read for the last time."""
-    last_use = {store: n for n, draft in enumerate(drafts) for store in draft.group.stores}
-    last_use |= {s: n for n, draft in enumerate(drafts) for s in draft.sources if isinstance(s, Store)}
+    drafts = [(n, draft) for n, batch in enumerate(batches) for draft in batch]
+    writes = [(store.part_of or store, n) for n, draft in drafts for store in draft.group.stores]
+    last_use = dict(writes) | {s: n for n, draft in drafts for s in draft.sources if isinstance(s, Store)}
     places: dict[Store, Temporary] = {}
     buffers: list[dict[Expr, None]] = []  # the sizes that each must hold
     busy_until: list[int] = []
-    for n, draft in enumerate(drafts):
-        for store, out in zip(draft.group.stores, draft.fusion.outputs, strict=True):
-            if store.output is not None:
-                continue
-            size = allocated_bytes(out)
-            idle = [b for b, end in enumerate(busy_until) if end < n]
-            buffer = next((b for b in idle if size in buffers[b]), idle[0] if idle else len(buffers))
-            if buffer == len(buffers):
-                buffers.append({})
-                busy_until.append(n)
-            buffers[buffer][size], busy_until[buffer] = None, last_use[store]
-            places[store] = Temporary(buffer)
+    for store, n in writes:
+        if store.output is not None or store in places:
+            continue
+        assert store.memory is not None
+        size = bytes_in(store.memory, store.extents, store.value.dtype)
+        idle = [b for b, end in enumerate(busy_until) if end < n]
+        buffer = next((b for b in idle if size in buffers[b]), idle[0] if idle else len(buffers))
+        if buffer == len(buffers):
+            buffers.append({})
+            busy_until.append(n)
+        buffers[buffer][size], busy_until[buffer] = None, last_use[store]
+        places[store] = Temporary(buffer)
     return places, tuple(reduce(algebra.maximum, sizes) for sizes in buffers)

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
-from tilefuse.fusion.index.expr import Expr
+from tilefuse.fusion.index.expr import ZERO, Expr
 from tilefuse.fusion.ir.builder import logical_shape
 from tilefuse.fusion.ir.nodes import Gather, Reduction, is_assertion, is_grouped
 from tilefuse.fusion.ir.tensor import Strided, TensorView
@@ -37,6 +37,8 @@ class Store:
     memory: Strided | None = None  # None while any layout will do
     reason: Rejection | None = None  # why a later kernel reads it
     repacked: tuple[Expr, ...] | None = None  # the shape of a copy that only products read
+    part_of: Store | None = None  # a concatenation, in whose memory it lies
+    offset_bytes: Expr = ZERO  # in that
 
     @property
     def extents(self) -> tuple[Expr, ...]:

@@ -102,7 +102,7 @@ class Products:
 
     def _obstacle(self, operand: Operand) -> Rejection | None:
         obstacle = operand.obstacle(self._sizes)
-        self._cuts.probes.append((operand, obstacle is None))
+        self._cuts.probes.append((lambda sizes: operand.obstacle(sizes) is None, obstacle is None))
         return obstacle
 
     def _computed(self, mma: TensorView, slot: int, is_simt: bool) -> Operand | None:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Container, Hashable, Mapping, Sequence
 
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Entry, MmaOp, Scores, View
+from tilefuse.fusion.ir.nodes import Concatenation, Entry, MmaOp, Scores, View
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, is_padded
 from tilefuse.scheduler.analysis.access import innermost_logical_axis, long_axes
@@ -22,7 +22,7 @@ from tilefuse.scheduler.rejections import Feature, Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, Refusals, RowGroup
 from tilefuse.scheduler.segment.products import Products
-from tilefuse.scheduler.segment.stores import place_stores, write_outputs_in_place
+from tilefuse.scheduler.segment.stores import place_stores, write_outputs_in_place, write_pieces
 from tilefuse.scheduler.sizes import SizeClass
 
 # Bounds on one statement. The first keeps compile time linear in the size of a fusion. The second stops
@@ -55,7 +55,9 @@ def segment(
         return [entry.operands[0] for entry in entries] if tv in chain_of else tv.operands
 
     for tv in backward_slice(cuts.tensors, sources=sources) if chains else cuts.tensors:
-        if tv not in chain_of:
+        if isinstance(tv.definition, Concatenation):
+            write_pieces(cuts, tv, sizes)
+        elif tv not in chain_of:
             segmenter.visit(tv)
         elif tv not in cuts.group_of:
             segmenter.visit_chain(chain_of[tv])

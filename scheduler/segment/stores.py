@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from operator import attrgetter
 
 from tilefuse.fusion.dtypes import DataType
-from tilefuse.fusion.ir.nodes import Gather, Pointwise, Reshape, Slice, View, is_assertion
+from tilefuse.fusion.ir.nodes import Concatenation, Gather, Pointwise, Reshape, Slice, View, is_assertion
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath, forward_slice, is_view
 from tilefuse.scheduler.analysis.access import is_transparent, long_axes, source_of
@@ -14,6 +16,7 @@ from tilefuse.scheduler.passes.rounding import to_round_at_cuts
 from tilefuse.scheduler.rejections import Reason, Rejection
 from tilefuse.scheduler.segment.cuts import Cuts
 from tilefuse.scheduler.segment.groups import ChainGroup, Group, MatmulGroup, RowGroup, Store
+from tilefuse.scheduler.sizes import SizeClass
 
 MAX_RECOMPUTED = 8  # operations that cost less than writing their result and reading it back
 MAX_STEPS = 32  # that a later, memory-bound kernel repeats without being slowed
@@ -56,6 +59,34 @@ def write_outputs_in_place(cuts: Cuts, group: ChainGroup) -> None:
         if is_free and (memory := layout_beneath(out.operands[0], out.memory, value)) is not None:
             cuts.stored[value] = Store(value, group, n, memory)
             group.stores.append(cuts.stored[value])
+
+
+def write_pieces(cuts: Cuts, whole: TensorView, sizes: SizeClass) -> None:
+    """Has each piece of a concatenation written to its place, by the kernel that computes it or a new one."""
+    op, memory = whole.definition, cuts.fixed_layout(whole) or cuts.natural_layout(whole)
+    assert isinstance(op, Concatenation)
+    offsets = [op.start(n) * memory.strides[op.dim] * whole.dtype.bytes for n in range(len(op.operands))]
+
+    def alignment(at: SizeClass) -> int:
+        """The least of all the pieces', so that they can share a kernel."""
+        return math.gcd(memory.alignment, *map(at.divisor_of, offsets))
+
+    cuts.probes.append((alignment, aligned := alignment(sizes)))
+    parts = []
+    for piece, offset in zip(op.operands, offsets, strict=True):
+        if (group := cuts.group_of.get(piece)) is None:
+            cuts.groups.append(group := Group(len(cuts.groups)))
+        strides = tuple(s * int(extent != 1) for s, extent in zip(memory.strides, piece.extents, strict=True))
+        window = Strided(strides, memory.order, aligned)
+        parts.append(Store(piece, group, None, window, offset_bytes=offset))
+        group.stores.append(parts[-1])
+    last = max((part.group for part in parts), key=attrgetter("number"))
+    cuts.stored[whole] = Store(whole, last, cuts.readable.get(whole), memory)
+    for part in parts:
+        part.part_of = cuts.stored[whole]
+    if whole not in cuts.readable:
+        parts[-1].reason = Rejection(Reason.ManyPieces).of(whole)
+    cuts.after[whole], cuts.evaluations[whole] = last.number, frozenset([(whole, 0)])
 
 
 def _write_in_place_of_temporary(cuts: Cuts, value: TensorView, output: int, memory: Strided) -> bool:

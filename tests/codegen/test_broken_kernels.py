@@ -5,6 +5,7 @@ So every wait, fence and guard here is both needed by the kernel and missed by t
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kernels import assert_exact, integers, wide
@@ -54,6 +55,22 @@ def side_input():
 
 def prologue():
     run_in_one_block(lambda x, w: ops.relu(x) @ w.T, integers((64, 192)), integers((64, 192), seed=1))
+
+
+def cluster_split():
+    params = MatmulParams(cta_tile=(64, 64, 64), cluster=(1, 1), split_k=2, split_k_mode="cluster")
+    run_layer((64, 64, 512), arch="sm_90a", params=params)
+
+
+def block_scales():
+    x, w = (integers((128, 512), ml_dtypes.float8_e4m3fn, seed=seed, limit=1) for seed in (0, 1))
+    scales = integers((128, 4), np.float32), integers((4, 1), np.float32)
+    params = MatmulParams(cta_tile=(64, 64, 128), schedule="cooperative", cluster=(1, 1), stages=2, split_k=1)
+    function = tilefuse.jit(
+        lambda x, w, *s: ops.scaled_mm(x, w.T, *s), device="sim", arch="sm_90a", params=params
+    )
+    program = function.compile(x, w, *scales)
+    assert_exact(program(x, w, *scales), program.reference(x, w, *scales))
 
 
 def ampere():
@@ -172,6 +189,9 @@ BREAKS = {
     "wait for the prior grid": (hopper, drop(ptx.WaitForPriorGrid), "before WaitForPriorGrid"),
     "stmatrix alignment": (hopper, shift(ptx.StoreMatrix, 0, 4), "misaligned: 16 bytes of out_smem"),
     "TMA alignment": (hopper, shift(ptx.TmaLoad, 0, 8), "misaligned: TMA"),
+    "wait for the other parts": (cluster_split, drop(ptx.BarrierWait, "acc_arrived"), "acc_inbox"),
+    "send": (cluster_split, drop(ptx.Send), "deadlock"),
+    "arrival after the scales": (block_scales, drop(ptx.CpAsyncArrive), "deadlock"),
     "cp.async wait": (ampere, loosen(ptx.CpAsyncWait), "race on a_smem.*unfinished asynchronous copy"),
     "block barrier": (ampere, drop(ptx.BlockSync), "race on a_smem"),
     "cp.async": (ampere, drop(ptx.CpAsync), "read of unwritten shared memory at a_smem"),
@@ -182,7 +202,9 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("run", [hopper, side_input, prologue, ampere, pointwise])
+@pytest.mark.parametrize(
+    "run", [hopper, side_input, prologue, cluster_split, block_scales, ampere, pointwise]
+)
 def test_unbroken_kernel_is_right(run):
     run()
 

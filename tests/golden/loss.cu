@@ -45,6 +45,9 @@ __device__ __forceinline__ void barrier_init(i64* bar, int arrivals) {
 __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+__device__ __forceinline__ void tma_prefetch_2(const TensorMap& map, int c0, int c1) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(c0), "r"(c1) : "memory");
+}
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
@@ -129,6 +132,7 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
     f32* t1_add_parts,
     f32* t2_add_parts,
     const int bound,
+    const int bound_2,
     const int k_tile_count,
     const int m_tile_count,
     const int m_tile_count_2,
@@ -164,6 +168,24 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
     }
     fence_barrier_init();
   }
+  if (thread == 32) {
+    // Prefetch the first steps to the L2.
+    const int cluster = block >> 1;
+    const int quotient_2 = floor_div<int>(m_tile_count * n_tile_count - cluster - 1, bound);
+    const int bound_3 = min(quotient_2 + 1, 1);
+    #pragma unroll 1
+    for (int nth = 0; nth < bound_3; ++nth) {
+      const int rest = (bound * nth + cluster) % (n_tile_count * 8);
+      const int quotient_3 = (bound * nth + cluster) / (n_tile_count * 8);
+      const int bound_4 = max(1, m_tile_count - quotient_3 * 8);
+      const int bound_5 = min(8, bound_4);
+      const int quotient_4 = rest / bound_5;
+      #pragma unroll 1
+      for (int k_tile = 0; k_tile < bound_2; ++k_tile) {
+        tma_prefetch_2(w_map, k_tile * 64, quotient_4 * 160 + rank * 80);
+      }
+    }
+  }
   cluster_sync();
   wait_for_prior_grid();
   if (block_warp < 4) {
@@ -179,11 +201,11 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
         const int tile = bound * nth + cluster;
         const int quotient_3 = tile / (n_tile_count * 8);
         const int rest = tile % (n_tile_count * 8);
-        const int bound_2 = max(1, m_tile_count - quotient_3 * 8);
-        const int bound_3 = min(8, bound_2);
-        const int rest_2 = rest % bound_3;
+        const int bound_3 = max(1, m_tile_count - quotient_3 * 8);
+        const int bound_4 = min(8, bound_3);
+        const int rest_2 = rest % bound_4;
         const int m_tile = quotient_3 * 8 + rest_2;
-        const int n_tile = rest / bound_3;
+        const int n_tile = rest / bound_4;
         #pragma unroll 1
         for (int k_tile = 0; k_tile < k_tile_count; ++k_tile) {
           barrier_wait(&empty[fill_slot], fill_phase);
@@ -223,11 +245,11 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
       const int tile = bound * nth + cluster;
       const int quotient_3 = tile / (n_tile_count * 8);
       const int rest = tile % (n_tile_count * 8);
-      const int bound_2 = max(1, m_tile_count - quotient_3 * 8);
-      const int bound_3 = min(8, bound_2);
-      const int rest_2 = rest % bound_3;
+      const int bound_3 = max(1, m_tile_count - quotient_3 * 8);
+      const int bound_4 = min(8, bound_3);
+      const int rest_2 = rest % bound_4;
       const int m_tile = quotient_3 * 8 + rest_2;
-      const int n_tile = rest / bound_3;
+      const int n_tile = rest / bound_4;
       if ((nth & 1) == team) {
         alignas(16) i32 t3_piece[4];
         #pragma unroll

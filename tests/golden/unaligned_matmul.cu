@@ -84,6 +84,9 @@ __device__ __forceinline__ void barrier_init(i64* bar, int arrivals) {
 __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+__device__ __forceinline__ void tma_prefetch_2(const TensorMap& map, int c0, int c1) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(c0), "r"(c1) : "memory");
+}
 __device__ __forceinline__ void block_sync() {
   __syncthreads();
 }
@@ -167,6 +170,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
     const __grid_constant__ TensorMap w_map,
     const __grid_constant__ TensorMap out_map,
     const int bound,
+    const int bound_2,
     const int k_tile_count,
     const int m_tile_count,
     const int n_tile_count) {
@@ -193,6 +197,24 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
     }
     fence_barrier_init();
   }
+  if (thread == 32) {
+    // Prefetch the first steps to the L2.
+    const int cluster = block;
+    const int quotient = floor_div<int>(m_tile_count * n_tile_count - cluster - 1, bound);
+    const int bound_3 = min(quotient + 1, 1);
+    #pragma unroll 1
+    for (int nth = 0; nth < bound_3; ++nth) {
+      const int rest = (bound * nth + cluster) % (n_tile_count * 32);
+      const int quotient_2 = (bound * nth + cluster) / (n_tile_count * 32);
+      const int bound_4 = max(1, m_tile_count - quotient_2 * 32);
+      const int bound_5 = min(32, bound_4);
+      const int quotient_3 = rest / bound_5;
+      #pragma unroll 1
+      for (int k_tile = 0; k_tile < bound_2; ++k_tile) {
+        tma_prefetch_2(w_map, quotient_3 * 64, k_tile * 64);
+      }
+    }
+  }
   block_sync();
   wait_for_prior_grid();
   if (block_warp < 4) {
@@ -207,11 +229,11 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
         const int tile = bound * nth + cluster;
         const int quotient_2 = tile / (n_tile_count * 32);
         const int rest = tile % (n_tile_count * 32);
-        const int bound_2 = max(1, m_tile_count - quotient_2 * 32);
-        const int bound_3 = min(32, bound_2);
-        const int rest_2 = rest % bound_3;
+        const int bound_3 = max(1, m_tile_count - quotient_2 * 32);
+        const int bound_4 = min(32, bound_3);
+        const int rest_2 = rest % bound_4;
         const int m_tile = quotient_2 * 32 + rest_2;
-        const int n_tile = rest / bound_3;
+        const int n_tile = rest / bound_4;
         #pragma unroll 1
         for (int k_tile = 0; k_tile < k_tile_count; ++k_tile) {
           barrier_wait(&empty[fill_slot], fill_phase);
@@ -280,10 +302,10 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
       const int tile = bound * nth + cluster;
       const int rest = tile % (n_tile_count * 32);
       const int quotient_2 = tile / (n_tile_count * 32);
-      const int bound_2 = max(1, m_tile_count - quotient_2 * 32);
-      const int bound_3 = min(32, bound_2);
-      const int n_tile = rest / bound_3;
-      const int rest_2 = rest % bound_3;
+      const int bound_3 = max(1, m_tile_count - quotient_2 * 32);
+      const int bound_4 = min(32, bound_3);
+      const int n_tile = rest / bound_4;
+      const int rest_2 = rest % bound_4;
       const int m_tile = quotient_2 * 32 + rest_2;
       if (lane == 0) {
         tma_store_2(out_map, &out_smem[store_slot * 4096 + warp * 1024], n_tile * 64, m_tile * 64 + warp * 16);

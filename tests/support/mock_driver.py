@@ -539,14 +539,43 @@ def cuLaunchKernelEx(config, handle, parameters, extra):
         return INVALID_CONTEXT
     grid, block, smem_bytes, stream, attributes = read_config(config)
     assert not extra and min(grid) > 0 and grid[0] % kernel.cluster == 0 and smem_bytes <= function["smem"]
-    cells = get(parameters, f"{len(kernel.parameters)}Q")
-    arguments = [decode(*pair, kernel.index_bits) for pair in zip(kernel.parameters, cells, strict=True)]
-    launched = Launched(function["name"], driver.card, grid, block, smem_bytes, stream, attributes, arguments)
+    arguments = [
+        [decode(*pair, kernel.index_bits) for pair in zip(kernel.parameters, cells, strict=True)]
+        for cells in cells_of_instances(kernel, parameters, values)
+    ]
+    launched = Launched(
+        function["name"], driver.card, grid, block, smem_bytes, stream, attributes, arguments[0]
+    )
     driver.launches.append(launched)
     if stream in driver.recording:
         driver.recording[stream].append(launched)
     elif driver.simulates:
-        run(kernel, values, arguments)
+        for own_values, own_arguments in zip(values, arguments, strict=True):
+            run(kernel, own_values, own_arguments)
+
+
+def cells_of_instances(kernel, parameters, values):
+    """Where each instance's arguments lie. A batch is a struct of arrays that are aligned to 16 bytes."""
+    from tilefuse.codegen.kernel_ir import Buffer, Temp
+    from tilefuse.fusion.index.algebra import evaluate
+
+    if kernel.instances == 1:
+        return [get(parameters, f"{len(kernel.parameters)}Q")]
+    (start,), blocks = get(parameters, "Q"), [evaluate(kernel.blocks, each) for each in values]
+    firsts = [sum(blocks[:n]) if n < len(blocks) else 2**32 - 1 for n in range(kernel.instances)]
+    assert list(get(start, f"{kernel.instances}I")) == firsts
+    arrays, width = [], 4
+    for parameter in kernel.parameters:
+        start += -(-width * kernel.instances // 16) * 16
+        width = (
+            parameter.dtype.bytes
+            if isinstance(parameter, Temp)
+            else 8
+            if isinstance(parameter, Buffer)
+            else 4
+        )
+        arrays.append([start + n * width for n in range(len(blocks))])
+    return list(zip(*arrays, strict=True))
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
@@ -567,9 +596,9 @@ def pytest_configure():
     plan_cache.needs_body = lambda target: True  # this card runs kernels on the simulator
     prepare = Launch.__init__
 
-    def prepare_and_tell(self, kernel, function, values, slots):
-        prepare(self, kernel, function, values, slots)
-        driver.prepared[self._config.getPtr()] = kernel, values
+    def prepare_and_tell(self, kernel, function, instances):
+        prepare(self, kernel, function, instances)
+        driver.prepared[self._config.getPtr()] = kernel, [instance.values for instance in instances]
 
     Launch.__init__ = prepare_and_tell
 

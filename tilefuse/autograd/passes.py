@@ -207,7 +207,7 @@ class Joint(Trace):
         specializations: Sequence[Specialization],
     ) -> None:
         with taping() as tape:
-            super().__init__(source, call, inputs, specializations)
+            super().__init__(source, call, inputs, specializations, options=options)
         fusion, results = self.fusion, self.returned
         self.options, self.inputs = options, list(fusion.inputs)
         variables = {self.inputs[n] for n in wanted}

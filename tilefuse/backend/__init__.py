@@ -53,11 +53,7 @@ def compile_graph(
     """What `backend="tilefuse"` names. It also serves as `backend=compile_graph`."""
     if mode not in _MODES:
         raise InputError(f"mode={mode!r} is unknown. Use one of {', '.join(map(repr, _MODES))}.")
-    given = {
-        "allow_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        **_MODES[mode],
-        **(options or {}),
-    }
+    given = {"allow_tf32": _tf32_switches(), **_MODES[mode], **(options or {})}
     if unknown := [name for name in given if name not in _OPTIONS]:
         raise InputError(f"{unknown[0]!r} is not an option of the backend. Use {', '.join(_OPTIONS)}.")
     report = given.pop("report", None)
@@ -88,6 +84,13 @@ def compile_graph(
         with suppress(Error):  # the first call raises it again, with a reproducer
             compiling.close()
     return compiled
+
+
+def _tf32_switches() -> bool | str:
+    """Where eager mode would use tf32. Without cuDNN, its convolutions are matmuls."""
+    in_matmuls, cudnn = torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cudnn
+    in_convolutions = cudnn.conv.fp32_precision == "tf32" if cudnn.enabled else in_matmuls
+    return in_matmuls if in_matmuls == in_convolutions else "matmul" if in_matmuls else "conv"
 
 
 def _name() -> str:

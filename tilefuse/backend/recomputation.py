@@ -23,6 +23,8 @@ from tilefuse.backend.values import is_reshape, shape_of, value_of
 
 aten = torch.ops.aten
 
+_LERPS = (aten.lerp.Tensor, aten.lerp.Scalar)
+
 
 def recompute_scores(joint: GraphModule, device_type: str) -> None:
     def unsaved() -> list[Scores]:
@@ -74,7 +76,7 @@ def _widen(scores: Scores) -> None:
     for node in scores.nodes[1:]:
         if node.target not in (*CASTS, *SOFTMAXES) and not set(node.all_input_nodes).isdisjoint(widened):
             before = value_of(node).dtype
-            for operand in node.all_input_nodes if node.target is aten.lerp.Tensor else ():
+            for operand in node.all_input_nodes if node.target in _LERPS else ():
                 node.replace_input_with(operand, cast(operand, wide, node))  # it does not promote
             evaluate(node)
             widened += [node] * (value_of(node).dtype is not before)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tilefuse.backend import lowerings, support
 from tilefuse.backend.cleanup import clean
 from tilefuse.backend.recomputation import recompute_scores
-from tilefuse.backend.ties import keep_ties
+from tilefuse.backend.ties import keep_contenders, keep_ties
 from tilefuse.backend.values import PADDED, is_reshape_of_strided, is_row_major, tensors_of, value_of
 
 aten = torch.ops.aten
@@ -34,6 +34,7 @@ def separate(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, device_ty
     clean(joint)
     keep_ties(joint)
     recompute_scores(joint, device_type)
+    keep_contenders(joint)
     _narrow_pool_indices(joint, device_type)
     cut = partial(_min_cut, joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
     forward, backward = cut()

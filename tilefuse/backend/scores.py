@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilefuse.backend import attention, lowerings, support
-from tilefuse.backend.sdpa import LARGEST_HEAD_SIZE
 from tilefuse.backend.values import REMADE, hint, value_of
+from tilefuse.scheduler.analysis.score_space import MAX_FEATURES
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -65,7 +65,7 @@ def _has_a_short_sum(product: Node) -> bool:
     if product.target is attention.product:
         return True
     left = value_of(product.args[-2])
-    return left.is_floating_point() and (hint(left.shape[-1]) or 0) <= LARGEST_HEAD_SIZE
+    return left.is_floating_point() and (hint(left.shape[-1]) or 0) <= MAX_FEATURES
 
 
 def _follow(root: Node, device_type: str, backward: Container[Node]) -> Scores | None:

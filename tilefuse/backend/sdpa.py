@@ -21,18 +21,18 @@ from tilefuse.backend.attention import LEFT_BECAUSE, attend, in_groups
 from tilefuse.backend.left import bodies_left_whole
 from tilefuse.backend.support import tensors_obstacle
 from tilefuse.backend.values import memory_order, shape_of
+from tilefuse.scheduler.analysis.score_space import MAX_FEATURES
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-LARGEST_HEAD_SIZE = 256  # a row of the output must fit in registers
 
 
 def slower_than_pytorch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
     """Why PyTorch's own kernel serves a case better. Do not ask about a length, which would guard on it."""
     if query.is_cuda and query.itemsize > 2:
         return f"PyTorch's attention is faster in {query.dtype}"
-    if query.shape[-1] > LARGEST_HEAD_SIZE or value.shape[-1] > LARGEST_HEAD_SIZE:
-        return f"PyTorch's attention is faster for a head size above {LARGEST_HEAD_SIZE}"
+    if query.shape[-1] > MAX_FEATURES or value.shape[-1] > MAX_FEATURES:
+        return f"PyTorch's attention is faster for a head size above {MAX_FEATURES}"
     return None
 
 

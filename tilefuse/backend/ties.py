@@ -21,14 +21,26 @@ _EXACT = {aten.abs, aten.neg, aten._to_copy, prims.convert_element_type}
 
 
 def keep_ties(module: GraphModule) -> None:
-    """Marks both sides of an equality, and the elements of a 16-bit extreme, as values to save."""
+    """Marks both sides of an equality as values to save. Even float32 may differ in its last bit."""
     for node in module.graph.nodes:
-        sides = [side for side in node.all_input_nodes if _is_computed_float(side)]
-        is_tie = _operator(node) is aten.eq and len(sides) == 2  # even float32 may differ in its last bit
-        is_narrow = any(tensor.element_size() == 2 for tensor in tensors_of(node))
-        if is_tie or (_operator(node) in _EXTREMES and is_narrow):
-            for side in sides:
-                _origin(side).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        if _operator(node) is aten.eq and len(sides := _computed_sides(node)) == 2:
+            _save(sides)
+
+
+def keep_contenders(module: GraphModule) -> None:
+    """Marks the elements of a 16-bit extreme as values to save, but for scores that are to be recomputed."""
+    for node in module.graph.nodes:
+        if _operator(node) in _EXTREMES and any(tensor.element_size() == 2 for tensor in tensors_of(node)):
+            _save(_computed_sides(node))
+
+
+def _computed_sides(node: Node) -> list[Node]:
+    return [side for side in node.all_input_nodes if _is_computed_float(side)]
+
+
+def _save(nodes: list[Node]) -> None:
+    for node in nodes:
+        _origin(node).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _operator(node: Node) -> object:
@@ -37,7 +49,8 @@ def _operator(node: Node) -> object:
 
 def _is_computed_float(node: Node) -> bool:
     is_float = any(tensor.is_floating_point() for tensor in tensors_of(node))
-    return is_float and not lowerings.find(_origin(node), lowerings.FACTORIES)
+    is_constant = _operator(_origin(node)) is aten.lift_fresh_copy
+    return is_float and not is_constant and not lowerings.find(_origin(node), lowerings.FACTORIES)
 
 
 def _origin(node: Node) -> Node:

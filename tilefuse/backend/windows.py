@@ -9,7 +9,7 @@ from tilefuse.fusion import ops
 from tilefuse.fusion.autodiff import pools
 from tilefuse.fusion.errors import DefinitionError
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ops.gathering import index_select_or_zero
+from tilefuse.fusion.ops.pooling import bin_sums
 
 
 def _each(values: Any, rank: int) -> list[int]:
@@ -90,23 +90,12 @@ def avg_pool_backward(
     return _as_given(pools.avg_pool_dgrad(_batch(dy, rank), _batch(x, rank).shape, *how), x)
 
 
-def _bins(size: Any, count: Any) -> tuple[TensorView, TensorView]:
-    """Where an adaptive pool's windows start and end. With the two swapped, which read each element."""
-    number = ops.arange(count)
-    return number * size // count, (number * size + (size + count - 1)) // count
-
-
-def _bin_sums(x: TensorView, dim: int, count: Any) -> TensorView:
-    size = x.shape[dim]
-    start, end = (ops.unsqueeze(bound, 1) for bound in _bins(size, count))
-    taps = start + ops.arange((size + 2 * count - 2) // count)
-    terms = index_select_or_zero(x, dim, ops.flatten(ops.where(taps < end, taps, -1)))
-    return ops.sum(ops.unflatten(terms, dim, taps.shape), dim + 1)
-
-
 def _per_element(x: TensorView, dim: int, size: Any) -> TensorView:
-    start, end = _bins(size, x.shape[dim])
-    return x / ops.broadcast(end - start, [d != dim for d in range(x.ndim)])
+    """Divides each window's value by its length."""
+    count = x.shape[dim]
+    start = ops.arange(count) * size
+    lengths = (start + (size + count - 1)) // count - start // count
+    return x / ops.broadcast(lengths, [d != dim for d in range(x.ndim)])
 
 
 def adaptive_avg_pool(x: TensorView, counts: Sequence[Any]) -> TensorView:
@@ -115,17 +104,17 @@ def adaptive_avg_pool(x: TensorView, counts: Sequence[Any]) -> TensorView:
         raise DefinitionError("its result is empty")
     if len(counts) == 2 and all(x.shape[dim] % count == 0 for dim, count in enumerate(counts, first)):
         return ops.adaptive_avg_pool2d(x, _each(counts, 2))
-    y = ops.cast(x, x.dtype.compute)
-    for dim, count in enumerate(counts, first):
-        y = _per_element(_bin_sums(y, dim, count), dim, x.shape[dim])
+    y = bin_sums(ops.cast(x, x.dtype.compute), counts)
+    for dim in range(first, x.ndim):
+        y = _per_element(y, dim, x.shape[dim])
     return y
 
 
 def adaptive_avg_pool_backward(rank: int, dy: TensorView, x: TensorView) -> TensorView:
-    g = ops.cast(dy, dy.dtype.compute)
-    for dim in range(x.ndim - rank, x.ndim):
-        g = _bin_sums(_per_element(g, dim, x.shape[dim]), dim, x.shape[dim])
-    return g
+    g, first = ops.cast(dy, dy.dtype.compute), x.ndim - rank
+    for dim in range(first, x.ndim):
+        g = _per_element(g, dim, x.shape[dim])
+    return bin_sums(g, x.shape[first:])
 
 
 def pad_axis(x: TensorView, dim: int, before: Any, after: Any) -> TensorView:

@@ -29,3 +29,16 @@ def test_fast_accumulation_does_not_fold(device):
     assert_exact(product(a, b, True), 2 * wide(a) @ wide(b).T)
     folds = ["acc_partial" in product.compile(a, b, fast).kernels[0].cuda_code for fast in (False, True)]
     assert folds == [True, False]
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_tf32_rounds_its_factors_to_nearest(device, arch):
+    """Tensor cores alone would truncate, which makes every sum of positive terms too small."""
+    a = (1 + np.arange(128 * 64).reshape(128, 64) % 16 * 2.0**-13).astype(np.float32)
+    got = tilefuse.jit(lambda a, b: a @ b.T, device=device, arch=arch, allow_tf32=True)(
+        a, np.eye(64, dtype="f")
+    )
+    steps = (a.astype(float) - 1) * 2**10
+    np.testing.assert_array_equal(
+        got, 1 + (np.round(steps) if arch == "sm_90a" else np.floor(steps + 0.5)) / 2**10
+    )

@@ -258,3 +258,58 @@ def test_a_mod_that_is_not_pointwise_is_left_with_the_reason(device, qkv, randn)
 
     report = check(function, qkv(), device, False, lambda *x: dense(*x, lambda s: s + table.sum(1))[0])
     assert left(report)["flex_attention"] == "its score_mod calls sum, and not as a pointwise op on scalars"
+
+
+def _shifted(q, k, v, b):
+    """Transformer-XL's relative shift. Its gradient pads, reshapes and crops."""
+    return sdpa(q, k, v, F.pad(b, (1, 0)).reshape(2, 2, S + 1, L)[:, :, 1:].reshape(b.shape))
+
+
+def _hashed(q, k, v, b):
+    i, j = (torch.arange(n, dtype=torch.int32, device=q.device) for n in (L, S))
+    return sdpa(q, k, v, (i[:, None] * 738560931 + j * 193496631) % 7 < 4)
+
+
+def _less_its_maximum(q, k, v, b):
+    scores = q[:, :, :1] @ k.mT * 0.2
+    return (scores - scores.amax(-1, keepdim=True)).softmax(-1) @ v + b.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (_shifted, torch.float32),
+        (lambda q, k, v, b: _hashed(q, k, v, b) + b.sum(), torch.float32),
+        (_less_its_maximum, torch.float32),
+        (
+            lambda q, k, v, b: ((q @ k.mT).softmax(-1) * (b.abs() + 0.5 * b.sign() ** 2).rsqrt()) @ v,
+            torch.bfloat16,
+        ),
+        (lambda q, k, v, b: sdpa(q, k, v, 4 * b[0].sigmoid()), torch.bfloat16),
+        (lambda q, k, v, b: torch.lerp(q @ k.mT * 0.2, b, 0.3).softmax(-1) @ v, torch.float16),
+    ],
+    ids=["shift", "wrapping hash", "ties", "infinite in the padding", "function of a shared bias", "lerp"],
+)
+def test_unusual_work_on_the_scores(device, qkv, randn, function, dtype):
+    check(function, [*qkv(dtype=dtype), randn(2, 2, L, S, dtype=dtype)], device, tolerance=3e-2)
+
+
+def test_large_gates_on_float16_weights_do_not_overflow(device, randn):
+    q, k, v = (randn(1, 2, n, 16, dtype=torch.float16) for n in (40, 300, 300))
+    inputs = [q, k, v / 16, torch.full_like(v[0, 0, :, 0], 16384)]
+    check(lambda q, k, v, g: ((q @ k.mT * 0.4).softmax(-1) * g) @ v, inputs, device, is_training=False)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda s: (s - s.amax(-1, keepdim=True).detach()).softmax(-1),
+        lambda s: (s - s.logsumexp(-1, keepdim=True)).exp(),
+        lambda s: torch.max(s, torch.tensor(-65504.0)).softmax(-1),
+    ],
+    ids=["amax", "logsumexp", "floor"],
+)
+def test_softmaxes_that_are_spelled_out_save_no_scores(device, qkv, weights):
+    assert not square_operands(
+        check(lambda q, k, v: weights(q @ k.mT * 0.2) @ v, qkv(dtype=torch.float16), device)
+    )

@@ -223,3 +223,13 @@ def test_explain_and_the_viewer_tell_what_the_kernel_does():
     for phrase in ("never stored", "online softmax", "a table of the tiles to visit"):
         assert phrase in program.explain() and phrase in page
     assert "step_counts: i32" in program.explain() and "not simulated" not in page
+
+
+def test_scores_that_are_returned_equal_their_maximum_somewhere(device):
+    def attend(q, k, v):
+        scores = q @ k.mT * SCALE
+        top = ops.amax(scores, -1, keepdim=True)
+        return ops.exp(scores - top) @ v, scores == top
+
+    q, k, v = (normal((8, n, 32), np.float32, seed=n) for n in (1, 64, 64))
+    assert (tilefuse.jit(attend, device=device)(q, k, v)[1].sum(-1) == 1).all()

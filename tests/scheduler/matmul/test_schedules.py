@@ -54,6 +54,9 @@ HOPPER = [
     tile(128, 128, schedule="cooperative", split_k_mode="stream"),
     tile(128, 64, schedule="pingpong", cluster=(1, 2), split_k=7, split_k_mode="parallel"),
     tile(64, 128, schedule="pingpong", cluster=(2, 1), split_k_mode="stream"),
+    tile(64, 40, schedule="cooperative", cluster=(1, 8), split_k=1),
+    tile(128, 64, schedule="cooperative", split_k=4, split_k_mode="cluster"),
+    tile(48, 64, schedule="cooperative", cluster=(1, 2), split_k=3, split_k_mode="cluster"),
 ]
 AMPERE = [
     *(tile(128, 128, 32, stages=stages, split_k=1) for stages in (1, 2, 5)),
@@ -91,14 +94,21 @@ def parameters(draw, arch):
     else:
         warp = (pick(16, 32, 64, 8), pick(16, 32, 48, 64), pick(16, 32))
         schedule, cluster, counts = "pipelined", (1, 1), (pick(1, 2), pick(1, 2, 3), pick(1, 2))
-    mode, split = pick(("serial", 1), ("serial", 2), ("serial", 7), ("parallel", 3), ("stream", 1))
+    mode, split = pick(
+        ("serial", 1),
+        ("serial", 2),
+        ("serial", 7),
+        ("parallel", 3),
+        ("stream", 1),
+        ("cluster" if arch == "sm_90a" else "serial", 2),
+    )
     return MatmulParams(
         cta_tile=tuple(side * count for side, count in zip(warp, counts, strict=True)),
         warp_tile=warp,
         stages=draw(st.integers(1, 5)),
         cluster=cluster,
         schedule=schedule,
-        persistent=schedule == "pingpong" or mode == "stream" or draw(st.booleans()),
+        persistent=schedule == "pingpong" or mode == "stream" or (mode != "cluster" and draw(st.booleans())),
         raster=draw(st.integers(1, 5)),
         split_k=split,
         split_k_mode=mode,
@@ -170,6 +180,7 @@ def test_a_plain_matmul_is_short_and_clean():
         ("sm_90a", tile(128, 72, cluster=(2, 1)), r"cannot share out a tile side of 72"),
         ("sm_90a", MatmulParams(schedule="pingpong", persistent=False), r"Use persistent=True"),
         ("sm_90a", MatmulParams(split_k_mode="stream", split_k=2), r"Leave out split_k=2"),
+        ("sm_80", MatmulParams(split_k_mode="cluster", split_k=2), r"needs wgmma on sm_90a"),
         ("sm_80", MatmulParams(schedule="cooperative"), r"needs sm_90a.*'pipelined'"),
         ("sm_80", MatmulParams(cluster=(2, 1)), r"needs sm_90a.*cluster=\(1, 1\)"),
     ],

@@ -80,6 +80,11 @@ CASES = {
         [X, W],
         lambda f: not any(extent.vars for extent in f.inputs[1].extents),
     ),
+    "form_concatenations": (
+        lambda x: ops.cat([x + n for n in range(20)], 1),
+        [X],
+        lambda f: count(f, nodes.Concatenation) == 1 and not count(f, nodes.Pointwise, "where"),
+    ),
     "form_chains": (
         lambda x, w: ops.softmax((x @ w).float(), -1) @ w.T.float(),
         [X, W],

@@ -135,7 +135,7 @@ def test_a_small_network(device):
 @pytest.mark.parametrize(("arch", "channels"), [("sm_80", 16), ("sm_90a", 3)])
 def test_the_unfolded_matrix_is_never_stored(arch, channels, kind):
     """It would be 25 times the image. A copy of the image, with its channels padded, may be."""
-    conv = Conv(1, channels, 8, (16, 16), (5, 5), padding=2)
+    conv = Conv(1, channels, 8, (48, 16), (5, 5), padding=2)
     with observe() as reports:
         conv.check(kind, "sim", orders=[np.ascontiguousarray] * 2, arch=arch, params=MatmulParams(split_k=1))
     written = sum(sum(report.global_bytes_written.values()) for report in reports)
