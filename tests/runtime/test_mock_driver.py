@@ -12,8 +12,12 @@ HERE = Path(__file__).parent
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 @pytest.mark.parametrize(
     "selection",
-    [["checks_on_mock_driver.py"], ["../front_door/test_outputs.py", "-m", "gpu"]],
-    ids=["launches", "copies"],
+    [
+        ["checks_on_mock_driver.py"],
+        ["../front_door/test_outputs.py", "-m", "gpu"],
+        ["../scheduler/segment/test_batches.py", "-m", "gpu"],
+    ],
+    ids=["launches", "copies", "batches"],
 )
 def test_launch_path_on_a_mock_driver(selection, tmp_path):
     file, *flags = selection

@@ -497,3 +497,27 @@ def test_a_scheduler_and_an_optimizer_beside_the_function():
         optimizer.step()
         scheduler.step()
     assert seen == [8, 8, 4, 4] and len(traces) == 2
+
+
+def test_a_closure_that_the_trace_makes_and_drops_is_no_outside_state(caplog):
+    def adding(values):
+        rest = iter(values)
+        return lambda x: x + next(rest)
+
+    function, x = jit(lambda x, y: adding([y])(x)), np.ones(4, np.float32)
+    with caplog.at_level("INFO", "tilefuse"):
+        results = [function(x, x * n)[0] for n in range(3)]
+    assert results == [1, 2, 3] and caplog.text.count("tracing, because") == 1
+
+
+def test_outside_state_that_such_a_closure_reads_is_guarded():
+    def adding(values, counter):
+        return lambda x: x + values[0] + (next(counter) if values[1] else 0)
+
+    values, counter, x = [1.0, False], itertools.count(), np.zeros(4, np.float32)
+    function = jit(lambda x: adding(values, counter)(x))
+    results = [function(x)[0]]
+    values[0] = 2.0
+    results.append(function(x)[0])
+    values[1] = True
+    assert [*results, function(x)[0], function(x)[0]] == [1, 2, 2, 3]
