@@ -40,6 +40,8 @@ FAVORITES = {
 }  # by schedule, split and whether they come from the table of tiles
 OTHERS = 3
 GELU_OPS = 7
+# The sample's short runs and plain epilogues say little about these, so they are held near their values.
+SPARSE = ("store", "arithmetic", "short_stores", "split_stores", "split_lines", "power_mma", "power_smem")
 
 
 def problem(gelu, bandwidth=3.35e12, l2_bytes=50 << 20):
@@ -119,46 +121,62 @@ def measure(args):
             csv.writer(file).writerows(rows)
 
 
-def read_samples(path):
-    with open(path) as file:
-        for (m, n, k, gelu, *card), rows in itertools.groupby(
-            csv.reader(file), lambda row: tuple(map(int, row[:6]))
-        ):
-            names, times = zip(*((row[6], float(row[7])) for row in rows if row[6] != "cublas"), strict=True)
+class Samples:
+    """The times of a file, with one model for all rows of a kind, whose sizes are arrays."""
+
+    def __init__(self, path):
+        with open(path) as file:
+            rows = [(*map(int, row[:6]), row[6], float(row[7])) for row in csv.reader(file)]
+        rows = sorted((row for row in rows if row[6] != "cublas"), key=self._kind)
+        self.times, self._models = np.array([row[7] for row in rows]), []
+        self.shapes = np.unique([row[:6] for row in rows], axis=0, return_inverse=True)[1]
+        for (gelu, card, *aligned), members in itertools.groupby(rows, self._kind):
+            m, n, k, *_, names, _ = zip(*members, strict=True)
             configs = [Config(problem(gelu, *card), **parse_kernel_name(name).given()) for name in names]
-            yield Model(configs), extents(m, n, k), np.array(times)
+            self._models.append((Model(configs), Extents(1, *map(np.array, (m, n, k)), 1, *aligned)))
+
+    @staticmethod
+    def _kind(row):
+        sizes = extents(*row[:3])
+        return row[3], row[4:6], sizes.operands_aligned, sizes.outputs_aligned
+
+    def estimates(self, constants):
+        return np.concatenate([model.microseconds(sizes, constants) for model, sizes in self._models])
+
+    def least(self, values):
+        """For each row, the least of its shape's values."""
+        found = np.full(self.shapes.max() + 1, np.inf)
+        np.minimum.at(found, self.shapes, values)
+        return found[self.shapes]
+
+    def mean(self, values, weights):
+        return (np.bincount(self.shapes, values * weights) / np.bincount(self.shapes, weights))[self.shapes]
 
 
 def fit(args):
     from scipy.optimize import least_squares
 
-    samples = list(read_samples(args.file))
-    start = np.log(dataclasses.astuple(FittedMmaCosts()))
+    samples, start = Samples(args.file), np.log(dataclasses.astuple(FittedMmaCosts()))
+    pull = np.array([4 if field.name in SPARSE else 0.2 for field in dataclasses.fields(FittedMmaCosts)])
+    behind = samples.times / samples.least(samples.times)
 
     def residuals(logs):
-        constants, parts = FittedMmaCosts(*np.exp(logs)), [0.1 * (logs - start)]
-        for model, shape, times in samples:
-            error = np.log(model.microseconds(shape, constants) / times)
-            weight = (times.min() / times) ** 2  # what counts is the order of the fast candidates
-            mean = np.average(error, weights=weight)
-            optimism = np.where(error < mean, 1.5, 0.7)  # a kernel that looks too fast gets chosen
-            parts += [weight * optimism * (error - mean), [0.5 * mean]]
-        return np.concatenate(parts)
+        error = np.log(samples.estimates(FittedMmaCosts(*np.exp(logs))) / samples.times)
+        weight = behind**-2  # what counts is the order of the fast candidates
+        mean = samples.mean(error, weight**2)
+        optimism = np.where(
+            error < mean, 1.5 / np.sqrt(weight), 0.7
+        )  # a kernel that looks too fast gets chosen
+        return np.concatenate([weight * optimism * (error - mean), 0.15 * mean, pull * (logs - start)])
 
-    fitted = FittedMmaCosts(
-        *np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x)
-    )
+    fitted = FittedMmaCosts(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.08).x))
     for label, constants in (("before", FittedMmaCosts()), ("after", fitted)):
-        losses = [
-            times[model.microseconds(shape, constants).argmin()] / times.min()
-            for model, shape, times in samples
-        ]
-        print(
-            f"{label}: the choice is {np.mean(losses) - 1:.1%} behind the best, "
-            f"and at worst {max(losses) - 1:.0%}"
-        )
+        estimates = samples.estimates(constants)
+        losses = behind[estimates == samples.least(estimates)] - 1
+        print(f"{label}: the choice is {losses.mean():.1%} behind the best, and at worst {losses.max():.0%}")
     for name, value in dataclasses.asdict(fitted).items():
-        print(f"{name} = {value:.3g}")
+        print(f"    {name}: float = {value:.3g}")
+    return fitted
 
 
 if __name__ == "__main__":

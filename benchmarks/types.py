@@ -4,6 +4,7 @@ python -m benchmarks.types [--rows e4m3 int8 ...] [--layers 1 7 ...] [--tune]
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ def e4m3_in_blocks(m, n, k):
     return (x, w, of_x, of_w.T), (x, w, of_x, of_w.T), exact
 
 
-def int4_weights(m, n, k, *, peer_is_packed):
+def int4_weights(m, n, k, *, peer_is_packed, in_words):
     x, w, scale = randn(m, k), integers(n, k, low=-8, high=8), (scales(n, k // GROUP) / 64).bfloat16()
     weights = w.bfloat16() * scale.repeat_interleave(GROUP, 1)
     theirs = x, weights
@@ -81,7 +82,8 @@ def int4_weights(m, n, k, *, peer_is_packed):
         biased = (w + 8).to(torch.uint8)
         tiles = torch._convert_weight_to_int4pack(biased[:, ::2] << 4 | biased[:, 1::2], 8)
         theirs = x, tiles, GROUP, torch.stack([scale.T, torch.zeros_like(scale.T)], -1).contiguous()
-    return (x, tilefuse.pack(w), scale), theirs, lambda: x.double() @ weights.double().T
+    packed = tilefuse.jit(ops.pack_words)(tilefuse.pack(w)) if in_words else tilefuse.pack(w)
+    return (x, packed, scale), theirs, lambda: x.double() @ weights.double().T
 
 
 def product(x, w):
@@ -108,7 +110,8 @@ def scaled(*, fast):
 
 
 def dequantized(x, w, scale):
-    groups = ops.cast(w, DataType.BFloat16).reshape(w.shape[0], -1, GROUP)
+    w = ops.unpack_words(w, x.dtype) if w.dtype is DataType.Int32 else ops.cast(w, x.dtype)
+    groups = w.reshape(w.shape[0], -1, GROUP)
     return x @ (groups * scale[:, :, None]).reshape(w.shape).T
 
 
@@ -116,23 +119,21 @@ LARGE, MEDIUM = (8192,) * 3, (4096,) * 3
 ROWS = {
     "e4m3": Work(LARGE, 1.0, e4m3, *scaled(fast=False)),
     "e4m3-fast": Work(LARGE, None, e4m3, *scaled(fast=True), 1e-2),
-    "e4m3-blocks": Work(LARGE, None, e4m3_in_blocks, *scaled(fast=False)),
+    "e4m3-blocks": Work(LARGE, 1.0, e4m3_in_blocks, *scaled(fast=False)),
     "int8": Work(LARGE, 1.25, int8, product, lambda x, w: torch._int_mm(x, w.T), 0),
     "tf32": Work(MEDIUM, 0.95, plain(torch.float32), product, with_tf32, 2e-3, {"allow_tf32": True}),
     "float32": Work(MEDIUM, 0.9, plain(torch.float32), product, product, 1e-5),
     "float64": Work(MEDIUM, 0.9, plain(torch.float64), product, product, 1e-13),
     "complex64": Work(MEDIUM, 0.85, plain(torch.complex64), product, product, 1e-5),
-    "int4-weights-1": Work(
-        (1, 14336, 4096),
-        1.3,
-        partial(int4_weights, peer_is_packed=True),
-        dequantized,
-        torch._weight_int4pack_mm,
-    ),
-    "int4-weights-16": Work(
-        (16, 14336, 4096), 2.2, partial(int4_weights, peer_is_packed=False), dequantized, product
-    ),
 }
+for form, rows in itertools.product(("words", "bytes"), (1, 16)):
+    ROWS[f"int4-{form}-{rows}"] = Work(
+        (rows, 14336, 4096),
+        (1.4 if rows == 1 else 2.4) if form == "words" else None,
+        partial(int4_weights, peer_is_packed=rows == 1, in_words=form == "words"),
+        dequantized,
+        torch._weight_int4pack_mm if rows == 1 else product,
+    )
 
 
 def check_against(got, exact, tolerance):

@@ -17,7 +17,7 @@ from functools import cached_property, lru_cache, reduce
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ZERO, Expr, Var
+from tilefuse.fusion.index.expr import ONE, ZERO, Expr, Var
 from tilefuse.fusion.ir.fingerprint import fingerprint
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
@@ -25,6 +25,7 @@ from tilefuse.scheduler.analysis.access import is_empty, volume
 from tilefuse.scheduler.analysis.layouts import allocated_bytes
 from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.passes.numbering import number_names
+from tilefuse.scheduler.passes.one_row import with_a_row_axis
 from tilefuse.scheduler.passes.pipeline import Pipeline, checked
 from tilefuse.scheduler.passes.split_reductions import LongReductions, Pieces
 from tilefuse.scheduler.plan import (
@@ -59,6 +60,10 @@ class _Graph:
     @cached_property
     def long_reductions(self) -> LongReductions:
         return LongReductions(self.fusion, self._options)
+
+    @cached_property
+    def as_matrix_product(self) -> tuple[Fusion, Var] | None:
+        return with_a_row_axis(self.fusion) if self._kind is SegmentKind.Rows else None
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -239,12 +244,26 @@ class _Search:
         def with_params(params: MatmulParams | None) -> Plan:
             return self._joined(graph.fusion, graph.kernels.stages(sizes, params), sizes)
 
-        if (key := (graph, sizes.key)) not in self._plans:
+        if (key := (graph, sizes.key)) not in self._plans and (plan := self._on_tensor_cores(graph, sizes)):
+            self._plans[key] = plan
+        if key not in self._plans:
             params = self._options.params
             if self._chooser is not None and (candidates := graph.kernels.scheduler(sizes).candidates(sizes)):
                 params = self._chooser(Tunable(graph.fusion, sizes, candidates, with_params))
             self._plans[key] = with_params(params)
         return self._plans[key]
+
+    def _on_tensor_cores(self, graph: _Graph, sizes: SizeClass) -> Plan | None:
+        """A vector times packed weights as a product of one row, if one matmul's kernel can take it all."""
+        if graph.as_matrix_product is None or self._options.params is not None:
+            return None
+        fusion, rows = graph.as_matrix_product
+        values: dict[Var, Expr] = {var: var for var in sizes} | {rows: ONE}
+        plan = self.plan(fusion, sizes.renamed(values))
+        if len(plan.steps) > 1:
+            return None
+        inputs, outputs = map(Input, range(len(fusion.inputs))), map(Output, range(len(fusion.outputs)))
+        return Plan((_moved(plan.steps[0], list(inputs), list(outputs), 0, values),))
 
     def _joined(self, segment: Fusion, stages: Stages, sizes: SizeClass) -> Plan:
         """The kernels that make the first one's tables, that one, and those that finish its reductions."""

@@ -76,17 +76,17 @@ def _integer_pair(name: str, ptx: str) -> str:
 
 
 def _scaled_nibbles(name: str, base: int, one: int) -> dict[str, str]:
-    """`(byte << lift >> 4) * scale`, for a lift of 0 or 4. The last place of the float `base` is worth 1.
+    """`(byte << lift >> 4) * scale`, or `>> 28` for an int32. The last place of the float `base` is worth 1.
 
-    Both halves of the byte are computed, in the halves of a register, so the compiler merges their two calls.
+    Both halves of a byte, or two nibbles 16 bits apart, share a register, so the compiler merges their calls.
     It sees through a `mov` where they are stored side by side, and through shifts where they are widened.
     """
     pair, one_half = f"scaled_nibbles_{name}", f"scaled_nibble_{name}"
     start, parameters = f"template <class T> {FUNCTION}", f"(T byte, T lift, {name} scale)"
     return {
-        pair: f"""{start} u32 {pair}(T byte, {name} scale) {{
+        pair: f"""{start} u32 {pair}(T byte, T lift, {name} scale) {{
   const u32 zero = (T)-1 < 0 ? {(base + 8) * 0x10001:#x} : {base * 0x10001:#x};
-  u32 x = (u8)byte * 0x1001u;
+  u32 x = sizeof(T) == 1 ? (u8)byte * 0x1001u : (u32)byte >> (28 - lift) % 16;
   asm("lop3.b32 %0, %0, 0x000F000F, %1, 0x6A;" : "+r"(x) : "r"(zero));
   asm("fma.rn.{name}x2 %0, %0, %1, %2;" : "+r"(x) : "r"({one * 0x10001:#x}), "r"(zero | 0x80008000));
   asm("fma.rn.{name}x2 %0, %0, %1, %2;" : "+r"(x) : "r"(scale.bits * 0x10001u), "r"(0x80008000));
@@ -94,11 +94,11 @@ def _scaled_nibbles(name: str, base: int, one: int) -> dict[str, str]:
 }}""",
         one_half: f"""{start} {name} {one_half}{parameters} {{
   {name} low, high;
-  asm("mov.b32 {{%0, %1}}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"({pair}(byte, scale)));
-  return lift ? low : high;
+  asm("mov.b32 {{%0, %1}}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"({pair}(byte, lift, scale)));
+  return lift >= 4 * sizeof(T) ? low : high;
 }}""",
         f"{one_half}_as_f32": f"""{start} f32 {one_half}_as_f32{parameters} {{
-  return {name}_to_f32({{(u16)({pair}(byte, scale) >> (lift ? 0 : 16))}});
+  return {name}_to_f32({{(u16)({pair}(byte, lift, scale) >> (lift >= 4 * sizeof(T) ? 0 : 16))}});
 }}""",
     }
 
@@ -181,6 +181,8 @@ DEFINITIONS: dict[str, str] = {
 }}""",
     # `byte << lift >> 4`. The bits go into a float whose last place is theirs, since conversions are slow.
     "nibble_to_f32": f"""template <class T> {FUNCTION} f32 nibble_to_f32(T byte, T lift) {{
+  if (sizeof(T) == 4)
+    return (u32)lift < 32 ? __uint_as_float((u32)byte << lift >> 28 ^ 0x4B000008) - 8388616.0f : 0;
   const u32 sign = (T)-1 < 0 ? 8 : 0, high = (u8)lift < 8 ? (u32)byte << lift : 0;
   if (lift == 4) return __uint_as_float(byte & 15 ^ (0x4B000000 | sign)) - (8388608.0f + sign);
   return __uint_as_float(high & 0xF0 ^ (0x49000000 | sign << 4)) - (524288.0f + sign);

@@ -38,6 +38,8 @@ from tilefuse.fusion.ir.nodes import (
     SoFar,
     View,
     broadcast_index,
+    function_of,
+    number_of,
     operand_index,
 )
 from tilefuse.fusion.ir.tensor import TensorView
@@ -159,7 +161,7 @@ class ValueWriter:
         match self._bound.get(value) if isinstance(value, Temp) and dtype.bits == 16 else None:
             case Apply("mul", (Apply("nibble_to_f32", parts), Apply("cast", (scale,)))) | Apply(
                 "mul", (Apply("cast", (scale,)), Apply("nibble_to_f32", parts))
-            ) if scale.dtype is dtype and dtype.kind is Kind.Float and _is_0_or_4(parts[1]):
+            ) if scale.dtype is dtype and dtype.kind is Kind.Float and _picks_a_nibble(parts[1]):
                 return Apply(
                     f"scaled_nibble_{dtype.short}",
                     (*parts, predicated(valid, scale, Literal(0, dtype))),
@@ -229,7 +231,7 @@ class ValueWriter:
                 return self._bind(tv, predicated(valid, widened(inner), Literal(view.fill, compute)))
             case Gather():
                 return (yield from self._gather(tv, tv.definition, index, predicate))
-            case Pointwise("cast" | "convert", (operand,)) if _is_exact_in(operand.dtype, tv.dtype):
+            case Pointwise("cast" | "convert", (operand,)) if _is_exact_in(operand, tv.dtype):
                 if (parts := _nibble_of(operand)) is None:
                     return converted((yield operand, broadcast_index(operand, index), predicate), compute)
                 byte = yield parts[0], broadcast_index(parts[0], index), predicate
@@ -290,11 +292,10 @@ class ValueWriter:
         return broadcast_index(table, [*index[: op.dim], row, *index[op.dim + 1 :]]), algebra.at_most(0, row)
 
 
-def _is_exact_in(source: DataType, target: DataType) -> bool:
-    """Whether bytes become floats that need no rounding."""
-    return (
-        source in (DataType.Int8, DataType.UInt8) and target.compute is DataType.Float and target.bits >= 16
-    )
+def _is_exact_in(source: TensorView, target: DataType) -> bool:
+    """Whether bytes, or nibbles of a word, become floats that need no rounding."""
+    is_small = source.dtype in (DataType.Int8, DataType.UInt8) or _nibble_of(source) is not None
+    return is_small and target.compute is DataType.Float and target.bits >= 16
 
 
 def _may_cancel_a_product(function: str, terms: Sequence[TensorView]) -> bool:
@@ -322,20 +323,20 @@ def _passes_through(tv: TensorView) -> bool:
     return is_view(tv)
 
 
-def _is_0_or_4(lift: Value) -> bool:
+def _picks_a_nibble(lift: Value) -> bool:
     match lift:
-        case FromIndex(number):
-            return number.lo >= 0 and number.hi <= 4 and number.divisor % 4 == 0
+        case FromIndex(number, dtype):
+            return number.lo >= 0 and number.hi < dtype.bits and number.divisor % 4 == 0
     return False
 
 
 def _nibble_of(tv: TensorView) -> tuple[TensorView, ...] | None:
-    """The byte and the lift, if the tensor is `byte << lift >> 4`."""
+    """The word and the lift, if the tensor is `word << lift >> 4` for a byte, or `>> 28` for an int32."""
     match tv.definition:
         case Pointwise("shift_right", (lifted, count)) if tv.window is None and lifted.window is None:
-            is_four = isinstance(count.definition, Constant) and count.definition.value == 4
-            if is_four and isinstance(op := lifted.definition, Pointwise) and op.function == "shift_left":
-                return op.operands if all(x.dtype is tv.dtype for x in op.operands) else None
+            is_word = tv.dtype in (DataType.Int8, DataType.UInt8, DataType.Int32)
+            if is_word and number_of(count) == tv.dtype.bits - 4 and function_of(lifted) == "shift_left":
+                return lifted.operands if all(x.dtype is tv.dtype for x in lifted.operands) else None
     return None
 
 

@@ -150,6 +150,7 @@ from tilefuse.fusion.ops.views import (
     unflatten,
     unsqueeze,
 )
+from tilefuse.fusion.ops.words import pack_words, unpack_words
 
 __all__ = [
     "abs",
@@ -270,6 +271,7 @@ __all__ = [
     "ones",
     "ones_like",
     "outer",
+    "pack_words",
     "pad",
     "permute",
     "pow",
@@ -313,6 +315,7 @@ __all__ = [
     "trunc",
     "unbind",
     "unflatten",
+    "unpack_words",
     "unsqueeze",
     "var",
     "where",

@@ -11,7 +11,7 @@ import networkx as nx
 
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ZERO, Expr, FloorDiv, Var
+from tilefuse.fusion.index.expr import ZERO, Expr, FloorDiv, Mod, Var
 from tilefuse.fusion.ir.nodes import operand_index
 from tilefuse.fusion.ir.traverse import forward_slice
 from tilefuse.fusion.schedule.domain import (
@@ -175,16 +175,40 @@ def _coarsest(axes: Sequence[IterDomain], history: Sequence[Transform]) -> list[
     return result
 
 
-def _packing(axis: IterDomain, index: Sequence[Expr]) -> Split | None:
-    """A split into runs that each read one element, as two 4-bit integers read a byte, if there is one."""
-    nodes = (node for i in index for node in i.walk() if isinstance(node, FloorDiv) and node.a == axis.var)
-    for run in {node.b for node in nodes if not node.b.vars and axis.extent % node.b == 0}:
-        reduces = axis.is_reduction
-        outer, inner = (IterDomain(n, axis.name, is_reduction=reduces) for n in (axis.extent // run, run))
-        split = {axis.var: outer.index * run + inner.index}
-        if not outer.is_broadcast and not any(inner.var in algebra.substitute(i, split).vars for i in index):
-            return Split(axis, outer, inner)
-    return None
+def _packing(
+    axis: IterDomain, index: Sequence[Expr]
+) -> tuple[list[Transform], list[IterDomain], Expr] | None:
+    """Finds that several positions on an axis read one element, as 4-bit integers read a byte or a word.
+
+    Returns the transforms that leave one axis over the elements, all the axes that they make, and the first
+    position that reads each element.
+    """
+
+    def like(extent: Expr) -> IterDomain:
+        return IterDomain(extent, axis.name, is_reduction=axis.is_reduction)
+
+    steps: list[Transform] = []
+    digits = [axis]
+    while True:
+        position = walk_back(steps, at_loops(digits))[axis]
+        nodes = [node for i in index for node in algebra.substitute(i, {axis.var: position}).walk()]
+        runs = {node.a: node.b for node in nodes if isinstance(node, FloorDiv | Mod) and not node.b.vars}
+        whole = next((d for d in digits if d.var in runs and d.extent % runs[d.var] == 0), None)
+        if whole is None:
+            break
+        steps.append(Split(whole, like(whole.extent // runs[whole.var]), like(runs[whole.var])))
+        digits[digits.index(whole) : digits.index(whole) + 1] = steps[-1].outputs
+    used = [digit for digit in digits if digit.var in nodes]
+    if not used or digits[-1] in used:
+        return None
+    unused, merged = [digit for digit in digits if digit not in used], used[0]
+    for digit in used[1:]:
+        steps.append(Merge(merged, digit, merged := like(merged.extent * digit.extent)))
+    return (
+        steps,
+        [merged, *unused],
+        walk_back(steps, {merged: merged.index} | dict.fromkeys(unused, ZERO))[axis],
+    )
 
 
 def window_in(producer: TensorView, consumer: TensorView, depth: int, *, whole_tiles: bool) -> Window:
@@ -202,11 +226,10 @@ def window_in(producer: TensorView, consumer: TensorView, depth: int, *, whole_t
     index = _read_index(producer, consumer, at, {*outer, *inner})
 
     for axis in tuple(inner) if whole_tiles else ():
-        if (step := _packing(axis, index)) is not None:
-            index = tuple(
-                algebra.substitute(i, {axis.var: step.outer.index * step.inner.extent}) for i in index
-            )
-            inner[inner.index(axis) : inner.index(axis) + 1], history = step.outputs, (*history, step)
+        if (found := _packing(axis, index)) is not None:
+            steps, axes, first = found
+            index = tuple(algebra.substitute(i, {axis.var: first}) for i in index)
+            inner[inner.index(axis) : inner.index(axis) + 1], history = axes, (*history, *steps)
 
     def first_use(axis: IterDomain) -> int:
         return next((d for d, i in enumerate(index) if axis.var in i.vars), -1)

@@ -12,36 +12,39 @@ class FittedMmaCosts:
     Each is in microseconds, for one unit of what its comment names. 16-bit operands are the unit of MMA work.
     """
 
-    start: float = 2.29  # kernel
-    cluster_start: float = 0.0949  # doubling of a cluster
-    stream_start: float = 0.0895  # kernel with a stream
-    mma: float = 0.355  # 2^20 multiply-adds on one SM, at full clock
-    smem: float = 0.00623  # KiB that the tensor cores read from shared memory
-    feed: float = 0.00416  # KiB that one SM receives
-    step: float = 0.13  # iteration of the main loop with two boxes, at least
-    latency: float = 1.59  # trip to memory, which a pipeline's stages share
-    stall: float = 0.00039  # row of a box past the edge, where memory sets the pace
-    tile: float = 0.291  # tile of a block, beside its main loop
+    start: float = 1.85  # kernel
+    cluster_start: float = 0.0168  # doubling of a cluster
+    stream_start: float = 0.096  # kernel with a stream
+    mma: float = 0.327  # 2^20 multiply-adds on one SM, at full clock
+    smem: float = 0.00406  # KiB that the tensor cores read from shared memory
+    feed: float = 0.00435  # KiB that one SM receives
+    step: float = 0.142  # iteration of the main loop with two boxes, at least
+    latency: float = 1.01  # trip to memory, which a pipeline's stages share
+    overhang: float = 0.00202  # row of a box past the tensor's edge, which TMA fills slowly
+    stall: float = 0.000391  # row of a box past the edge, where memory sets the pace
+    tile: float = 0.526  # tile of a block, beside its main loop
     store: float = 0.0153  # KiB that an epilogue stores or loads
-    arithmetic: float = 0.00999  # 1024 operations of an epilogue
-    share: float = 1.75  # exchange of partial sums
-    cluster_share: float = 0.5  # the same within a cluster
-    second_kernel: float = 3.27  # kernel that adds up partial sums
-    gather: float = 0.0132  # KiB of partial sums that one SM moves
-    l2: float = 0.0714  # MiB from the L2
-    power_mma: float = 0.0161  # 2^20 multiply-adds on each SM, at the power limit
-    power_smem: float = 0.00351  # KiB read from shared memory on each SM
-    power_l2: float = 0.0154  # MiB from the L2
+    arithmetic: float = 0.0101  # 1024 operations of an epilogue
+    share: float = 1.2  # exchange of partial sums
+    cluster_share: float = 0.0447  # the same within a cluster
+    second_kernel: float = 2.43  # kernel that adds up partial sums
+    gather: float = 0.0195  # KiB of partial sums that one SM moves
+    l2: float = 0.0735  # MiB from the L2
+    power_mma: float = 0.016  # 2^20 multiply-adds on each SM, at the power limit
+    power_smem: float = 0.00294  # KiB read from shared memory on each SM
+    power_l2: float = 0.0362  # MiB from the L2
     # Pure numbers.
-    memory: float = 0.795  # the time that memory takes, relative to its rated bandwidth
-    power_memory: float = 0.964  # the same at the power limit
-    idle: float = 0.442  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
-    split_lines: float = 2.35  # L2 traffic of rows that straddle cache lines, relative to aligned ones
+    memory: float = 0.967  # the time that memory takes, relative to its rated bandwidth
+    power_memory: float = 0.637  # the same at the power limit
+    idle: float = 0.575  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
+    held_stages: float = 1.26  # that are being multiplied, and so hide no latency
+    inside_rows: float = 0.237  # the time of a row of a box, against one past the edge
+    split_lines: float = 1.96  # L2 traffic of rows that straddle cache lines, relative to aligned ones
     split_stores: float = 1.31
-    short_stores: float = 1.5  # the same for each halving of a store's rows
-    coupling: float = 0.214  # extra time for memory traffic that all blocks of a cluster wait for
-    l2_share: float = 0.424  # of the L2 that holds operands from one wave to the next
-    sharpness: float = 13.5  # the p of the p-norm that stands in for the slowest of several limits
+    short_stores: float = 1.64  # the same for each halving of a store's rows
+    coupling: float = 0.268  # extra time for memory traffic that all blocks of a cluster wait for
+    l2_share: float = 1.06  # of the L2 that holds operands from one wave to the next
+    sharpness: float = 6.52  # the p of the p-norm that stands in for the slowest of several limits
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,7 @@ class MeasuredMmaCosts:
 
     l2_bytes: int = 60 << 20  # of the card that the fit ran on
 
-    # Microseconds. A row of a TMA box past the tensor's edge costs from nothing to twice `overhang`, for no
-    # cause that the shape shows. A fit would average that away, and choose the kernels that risk it.
-    overhang: float = 0.0022
+    # Microseconds.
     im2col_row: float = 0.0014  # more for each row of an im2col box, however short
     prologue_op: float = 1 / (128 * 1700)  # one operation on one element, on one SM
     drain: float = 0.1  # from a step's last MMA to the first of the next, where they cannot overlap

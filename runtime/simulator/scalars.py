@@ -45,10 +45,12 @@ def constant(value: Number, dtype: DataType) -> Any:
     return cast(np.asarray(value)[()], dtype)
 
 
-def _scaled_nibble(byte: Any, lift: Any, scale: Any) -> Any:
-    return ((np.left_shift(byte, lift) >> 4).astype(np.float32) * scale.astype(np.float32)).astype(
-        scale.dtype
-    )
+def _nibble(word: Any, lift: Any) -> Any:
+    return (np.left_shift(word, lift) >> 8 * word.itemsize - 4).astype(np.float32)
+
+
+def _scaled_nibble(word: Any, lift: Any, scale: Any) -> Any:
+    return (_nibble(word, lift) * scale.astype(np.float32)).astype(scale.dtype)
 
 
 def _by_element(function: Callable[[float], float]) -> Callable[[Any], Any]:
@@ -85,7 +87,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "exp2": np.exp2,
     "exp2_term": np.exp2,
-    "nibble_to_f32": lambda byte, lift: (np.left_shift(byte, lift) >> 4).astype(np.float32),
+    "nibble_to_f32": _nibble,
     **{f"scaled_nibble_{name}": _scaled_nibble for name in ("bf16", "f16", "bf16_as_f32", "f16_as_f32")},
     "expm1": np.expm1,
     "log": np.log,

@@ -117,7 +117,7 @@ def _with_stages(config: Config) -> Config:
             (room - SMEM_RESERVED_BYTES_PER_BLOCK) // 2, 3 * config.stage_bytes + config.other_smem_bytes
         )
     most = (min(room, gpu.smem_bytes_per_block) - config.other_smem_bytes) // config.stage_bytes
-    # The threads load the scales of packed weights themselves, and would wait behind a deeper pipeline.
+    # Unpacking, not memory, sets the pace for packed weights.
     is_deep = config.atom.is_async and all(load.packing == 1 for load in config.problem.operands.loads)
     return replace(config, stages=max(2, min(most, 12 if is_deep else 4)))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -26,13 +28,15 @@ from tilefuse.scheduler.matmul.params import MatmulParams
 from tilefuse.scheduler.matmul.problem import Problem
 from tilefuse.scheduler.matmul.roles import Roles
 from tilefuse.scheduler.matmul.simt_cost import SimtModel
-from tilefuse.scheduler.matmul.tailored import tailored
+from tilefuse.scheduler.matmul.tailored import can_tailor, tailored
 
 SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
 # How much faster a kernel must look to be chosen over a versatile one. Less is within the model's error, and
 # each new kernel has to be compiled.
 WORTH_A_COMPILE = 1.05
+TAILORING = 1.02  # the same where the number of kernels is bounded in any case
+ROW_CLASSES = (0, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)  # the most rows of each
 
 
 def _pitches_bytes(tensors: tuple[TensorView, ...]) -> list[Expr]:
@@ -62,6 +66,7 @@ class _Chooser:
         self.handicap = np.array(
             [1 if kind in self.model.problem.tiles.versatile else WORTH_A_COMPILE for kind in kinds]
         )
+        self.has_variable_rows = bool(volume(roles.side_axes[0]).vars)
         self.operand_pitches = _pitches_bytes(tuple(roles.loaded))
         self.output_pitches = _pitches_bytes(tuple(output.tv for output in roles.outputs))
 
@@ -113,11 +118,30 @@ class Ranking:
 
 def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -> list[tuple[Config, float]]:
     extents, model = chooser.extents(sizes), chooser.model
-    configs, times, handicap = list(model.configs), model.microseconds(extents), chooser.handicap
-    handicap = handicap * np.where(model.is_wasteful(extents), 1000, 1)
-    more = model.finely_split(extents) if params.split_k is None and params.split_k_mode is None else []
-    if more := more + (tailored(model.problem, extents) if params == MatmulParams() else []):
-        extra = type(model)(more)
-        configs, times = configs + more, np.concatenate([times, extra.microseconds(extents)])
-        handicap = np.concatenate([handicap, WORTH_A_COMPILE * np.where(extra.is_wasteful(extents), 1000, 1)])
-    return [(configs[n], times[n]) for n in np.argsort(times * handicap, kind="stable")]
+    may_tailor = params == MatmulParams() and can_tailor(model.problem)
+    # A kernel that is cut to a number of rows serves that number's whole class, unless it is a constant.
+    alike = _class_of(extents) if may_tailor and chooser.has_variable_rows else [extents]
+    fits_rows = not chooser.has_variable_rows or extents.m <= ROW_CLASSES[-1]
+    more = model.finely_split(alike[-1]) if params.split_k is None and params.split_k_mode is None else []
+    more += tailored(model.problem, alike[-1], fills=fits_rows) if may_tailor else []
+    models = [model, *([_extra_model(tuple(more))] if more else [])]
+    handicap = np.concatenate([chooser.handicap, np.full(len(more), WORTH_A_COMPILE)])
+    handicap = np.where(handicap > 1, TAILORING if may_tailor and fits_rows else WORTH_A_COMPILE, 1)
+    handicap = handicap * np.where(np.concatenate([each.is_wasteful(extents) for each in models]), 1000, 1)
+    times = {e: np.concatenate([each.microseconds(e) for each in models]) for e in {extents, *alike}}
+    scores, configs = np.mean([np.log(times[e] * handicap) for e in alike], 0), [*model.configs, *more]
+    return [(configs[n], times[extents][n]) for n in np.argsort(scores, kind="stable")]
+
+
+def _class_of(extents: Extents) -> list[Extents]:
+    """Samples of the sizes that share a kernel with these. The largest is last, and counts twice."""
+    if extents.m > ROW_CLASSES[-1]:
+        return [extents]
+    place = bisect.bisect_left(ROW_CLASSES, extents.m)
+    low, high = ROW_CLASSES[place - 1 : place + 1]
+    return [replace(extents, m=m) for m in ((3 * low + high) // 4 + 1, (low + high) // 2, high, high)]
+
+
+@lru_cache(maxsize=64)
+def _extra_model(configs: tuple[Config, ...]) -> Model | SimtModel:
+    return (SimtModel if configs[0].atom.is_simt else Model)(configs)

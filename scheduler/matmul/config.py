@@ -310,6 +310,12 @@ class Config:
     def stage_bytes(self) -> int:
         (m, n, k), bits = self.cta_tile, self.problem.operands.staged_bits
         scales = sum(-(-side * 4 // 128) * 128 for side in (m, n)) * self.stages_scales
+        scales += (
+            self.problem.operands.prologue_scales
+            * self.cta_tile[self.rows]
+            * VECTOR_BYTES
+            * self.has_producer
+        )
         # See `simt_staging` for the pad.
         return (m * bits(0) + n * bits(1)) * (k + self.atom.is_simt) // 8 + scales
 

@@ -231,19 +231,18 @@ class Model:
         problem, elements = self.problem, self.bm * self.bn
         few_warps = np.maximum(1, 4 / self.warps)  # an SM's tensor cores belong to four warp schedulers
         mma = c.mma * self.products * few_warps * (1 if problem.atom.is_async else self.measured.mma_sync)
-        if (
-            problem.operands.prologue is not None
-        ):  # a warp's arithmetic waits for its MMAs; other warps fill the gaps
+        # A warp's arithmetic waits for its MMAs, and other warps fill the gaps.
+        if problem.operands.prologue is not None:
             turns = np.maximum(1, self.warps / 4)
             arithmetic = self.measured.prologue_op * self.prologue_ops * (1 + 1 / turns)
             mma = _slowest(c, mma, arithmetic) + (np.minimum(mma, arithmetic) + self.measured.drain) / turns
         received_kib = (self.bm * self.weights[0] + self.bn * self.weights[1]) * self.row_bytes / 1024
         loads = c.feed * received_kib * work.straddling + self.measured.im2col_row * self.pixels
         busy = (work.crowd * time for time in (mma, c.smem * self.smem_kib, loads))
-        step = _slowest(c, *busy, c.step * self.boxes / 2, c.latency / self.stages)
+        step = _slowest(c, *busy, c.step * self.boxes / 2, c.latency / (self.stages - c.held_stages))
         mainloops = work.path * step
         for steps, rows_past_edge in work.edges:
-            filling = work.crowd * self.measured.overhang * (rows_past_edge + (self.bm + self.bn) / 4)
+            filling = work.crowd * c.overhang * (rows_past_edge + c.inside_rows * (self.bm + self.bn))
             mainloops += steps * (_slowest(c, step, filling) - step)
 
         narrow = math.sqrt(
@@ -339,13 +338,14 @@ class Model:
             return np.clip(mib / room - 1, 0, 1)
 
         height, width = self.bm * self.cm, self.bn * self.cn
-        band = np.minimum(self.raster * self.bm, e.m)  # the rows that share columns
+        # The rows that share columns: those of a group of the raster, or all that one wave spans.
+        band = np.minimum(np.maximum(self.raster * self.bm, workers // np.ceil(e.n / width) * height), e.m)
         columns = np.minimum(e.n, np.maximum(1, workers * height / band) * width)  # of one wave
         bands, waves_in_band = np.ceil(e.m / band), e.n / columns
         a_mib, b_mib = (weight * row_mib for weight in self.weights)
         a = e.m * (1 + (waves_in_band - 1) * misses(band * a_mib + columns * b_mib))
         b = e.n * (1 + (bands - 1) * misses(band * a_mib + e.n * b_mib))
-        b = b + e.n * (min(e.groups, e.m) - 1)
+        b = b + e.n * (np.minimum(e.groups, e.m) - 1)
         alone = skewed * misses((band * a_mib + columns * b_mib) * math.sqrt(2))
         a, b = e.batch * a / e.repeats[0] + alone * height, e.batch * b / e.repeats[1] + alone * width
         return a * a_mib, b * b_mib

@@ -18,6 +18,7 @@ from tilefuse.scheduler.matmul.operands import (
     UNCACHED_LOAD_OPS,
     contiguous_axis,
     fastest_atom,
+    group_of_scales,
     operand_layout,
 )
 from tilefuse.scheduler.matmul.problem import Epilogue, EpilogueReduction, Load, Mainloop, Operands, Problem
@@ -48,7 +49,9 @@ def _operands(roles: Roles) -> Operands:
         else:
             loads += [Load(side, roles.operands[side], a.dtype.bits)] * copies[side]
     ops = 0 if prologue is None else _prologue_ops(prologue, roles)
-    return Operands((a.dtype, b.dtype), roles.operands, tuple(loads), copies, prologue, ops)
+    unstaged = (tv for tv in roles.mma.fusion.tensors if isinstance(tv.definition, Unstaged))
+    scales = sum(group_of_scales(tv) is not None for tv in unstaged) * (prologue is not None)
+    return Operands((a.dtype, b.dtype), roles.operands, tuple(loads), copies, prologue, ops, scales)
 
 
 def _epilogue(roles: Roles) -> Epilogue:

@@ -46,7 +46,7 @@ def schedule_mainloop(roles: Roles, tiles: Tiles, config: Config) -> None:
                 if load.packing == 1 and (is_computed or not config.atom.reads_shared):
                     fragments.append(load_fragments(shared[-1], readers[0], load, loops, config))
             if is_computed:
-                compute_fragments(operand, readers[0], side, loops, config)
+                shared += compute_fragments(operand, readers[0], side, loops, config)
     if config.atom.reads_shared:
         # Promotion and prologues wait for each step's MMAs, which frees their registers.
         waits = config.problem.mainloop.promotes or config.problem.operands.prologue is not None

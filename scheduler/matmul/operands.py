@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import ONE, ZERO, Var
+from tilefuse.fusion.index.expr import ONE, ZERO, FloorDiv, Var
 from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.memory import GlobalView, global_view, im2col_obstacle
 from tilefuse.fusion.ir.nodes import (
@@ -162,6 +162,15 @@ def _scale_rows(operand: TensorView) -> int:
     if all(i.vars.isdisjoint(rows) for i in index):
         return 0
     return SCALE_BLOCK if all(algebra.substitute(i, starts) == i for i in index) else 1
+
+
+def group_of_scales(tv: TensorView) -> int | None:
+    """The terms that share an element, if a prologue's input is [row, k // group] with dense rows."""
+    (source,), (*rows, column) = tv.operands, resolve(tv).index or (ZERO,)
+    if source.memory is None or not isinstance(column, FloorDiv) or source.memory.strides[-1] != 1:
+        return None
+    is_plain = len(rows) == 1 and all(isinstance(i, Var) for i in (*rows, column.a))
+    return algebra.constant(column.b) if is_plain else None
 
 
 def operand_layout(operand: TensorView, k_major: bool, mma: TensorView) -> OperandLayout:

@@ -30,6 +30,7 @@ class Operands:
     copies: tuple[int, int] = (1, 1)  # the matrices on each side: sibling products share the other side's
     prologue: Side | None = None  # the side whose fragments are computed in registers
     prologue_ops: int = 0  # for each element of that side's tile
+    prologue_scales: int = 0  # its inputs that hold a value for each group of terms
 
     @property
     def bits(self) -> int:

@@ -10,14 +10,13 @@ from tilefuse.fusion.ir.nodes import BlockScales, Copy
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import is_load
 from tilefuse.fusion.schedule.domain import IterDomain
-from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
 from tilefuse.fusion.target.atoms import WARP_ROWS
 from tilefuse.fusion.target.layouts import fragment
 from tilefuse.scheduler.analysis.contraction import find_view
-from tilefuse.scheduler.matmul.config import PRODUCER_THREADS, Config
+from tilefuse.scheduler.matmul.config import Config
+from tilefuse.scheduler.matmul.staging import stage_scales
 from tilefuse.scheduler.matmul.tiling import Tiles
-from tilefuse.scheduler.steps import merge_all
 
 
 def place_partial(
@@ -44,15 +43,7 @@ def place_partial(
         assert spread is not None
         if config.stages_scales and is_load(spread.operands[0]):
             staged.append(spread.operands[0].cache_after(Copy.Async, consumers=[spread], name=f"{name}_smem"))
-            _stage(staged[-1], acc, k_tile)
+            stage_scales(staged[-1], acc, k_tile)
         cache = spread.operands[0].cache_after(consumers=[spread], name=name)
         cache.inline_at(acc, innermost)  # loaded while the tensor cores work
     return partial.reduction_axes[-1], staged
-
-
-def _stage(scale: TensorView, acc: TensorView, k_tile: IterDomain) -> None:
-    """Has the producer's threads copy one step's scales. A consumer's own load would stall every step."""
-    scale.set_memory_type(MemoryType.Shared)
-    if box := scale.inline_at(acc, k_tile):
-        turn, thread = scale.split(merge_all(scale, box), PRODUCER_THREADS, name="i")
-        scale.parallelize({turn: P.Unroll, thread: P.Thread})

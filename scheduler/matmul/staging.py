@@ -11,12 +11,13 @@ from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType
 from tilefuse.fusion.schedule.parallel import ParallelType as P
-from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE
+from tilefuse.fusion.target.gpu import TMA_MAX_BOX_SIDE, VECTOR_BYTES
 from tilefuse.scheduler.matmul.config import PRODUCER_THREADS, Config
-from tilefuse.scheduler.matmul.operands import fragment_copy
+from tilefuse.scheduler.matmul.operands import fragment_copy, group_of_scales
 from tilefuse.scheduler.matmul.problem import Load
 from tilefuse.scheduler.matmul.roles import Side
 from tilefuse.scheduler.matmul.tiling import Tiles
+from tilefuse.scheduler.steps import merge_all
 from tilefuse.scheduler.tile_steps import in_pairs, lay_out_in_boxes, load_by_threads
 
 
@@ -94,13 +95,45 @@ def load_fragments(
     return tv
 
 
-def compute_fragments(operand: TensorView, acc: TensorView, side: Side, loops: Loops, config: Config) -> None:
-    """Schedules the prologue. Each thread loads the unstaged inputs, such as scales, for itself."""
-    registers = _as_fragments(operand, acc, side, loops, config)
+def compute_fragments(
+    operand: TensorView, acc: TensorView, side: Side, loops: Loops, config: Config
+) -> list[TensorView]:
+    """Schedules the prologue. Returns those of its unstaged inputs, such as scales, that the producer copies.
+
+    Each thread loads the others for itself.
+    """
+    registers, shared = _as_fragments(operand, acc, side, loops, config), []
     if config.problem.operands.bits < 32:
         operand.parallelize({registers[-1]: P.Vectorize})  # they are rounded in pairs
     for tv in backward_slice([operand], lambda tv: not isinstance(tv.definition, Pointwise)):
         if isinstance(tv.definition, Unstaged):
             (source,) = tv.operands
-            cache = source.cache_after(consumers=[tv], name=f"{source.name}_step")
+            if config.has_producer and _is_one_copy(tv, config.cta_tile[2]):
+                shared.append(
+                    source := source.cache_after(Copy.Async, consumers=[tv], name=f"{source.name}_smem")
+                )
+                stage_scales(source, acc, loops.k_tile, in_runs=True)
+            cache = source.cache_after(consumers=[tv], name=f"{source.name.removesuffix('_smem')}_step")
             cache.inline_at(operand, operand.loop[operand.depth - 1])
+    return shared
+
+
+def _is_one_copy(scales: TensorView, depth: int) -> bool:
+    """Whether one cp.async brings a row's scales for a step of this depth."""
+    if (group := group_of_scales(scales)) is None or depth % group:
+        return False
+    (source,), count = scales.operands, depth // group
+    assert source.memory is not None
+    starts = (source.extents[-1], *source.memory.strides[:-1])
+    is_aligned = all(start.divisor % count == 0 for start in starts)
+    return is_aligned and count * source.dtype.bytes in (4, 8, 16) and source.memory.alignment == VECTOR_BYTES
+
+
+def stage_scales(scales: TensorView, acc: TensorView, k_tile: IterDomain, *, in_runs: bool = False) -> None:
+    """Has the producer's threads copy one step's scales. A consumer's own load would stall every step."""
+    scales.set_memory_type(MemoryType.Shared)
+    box = scales.inline_at(acc, k_tile)
+    run = [axis for axis in box if in_runs and axis.is_reduction]
+    if rows := [axis for axis in box if axis not in run]:
+        turn, thread = scales.split(merge_all(scales, rows), PRODUCER_THREADS, name="i")
+        scales.parallelize({turn: P.Unroll, thread: P.Thread, **dict.fromkeys(run, P.Vectorize)})

@@ -29,11 +29,14 @@ TILES_OF_A_CLUSTER = 2  # that are worth scoring
 SHORT_LOOP = 4  # steps along K, up to which a tile's time is mostly waiting
 
 
-def tailored(problem: Problem, e: Extents) -> list[Config]:
+def can_tailor(problem: Problem) -> bool:
     is_plain = problem.epilogue.resident is None and not problem.mainloop.is_grouped
-    if not problem.features.has_clusters or not is_plain or problem.operands.prologue is not None:
-        return []
-    wishes = itertools.chain(_filling(problem, e), _crowding(problem, e))
+    return problem.features.has_clusters and is_plain and problem.operands.prologue is None
+
+
+def tailored(problem: Problem, e: Extents, *, fills: bool = True) -> list[Config]:
+    """Without `fills`, it leaves out the tiles that fill the card, which change with every size."""
+    wishes = itertools.chain(_filling(problem, e) if fills else (), _crowding(problem, e))
     return [config for params in dict.fromkeys(wishes) for config in _legal(problem, params)]
 
 

@@ -7,6 +7,7 @@ get a `Staged` view, for the kernel to bring through shared memory. Smaller ones
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from tilefuse.fusion.dtypes import DataType
@@ -32,6 +33,7 @@ from tilefuse.fusion.ir.traverse import backward_slice, own_element, resolve
 
 MAX_OPS = 48  # more could not be repeated for every tile at a profit
 PACKINGS = (2, 4, 8)  # how many elements along K may come from one stored word
+SHUFFLED_RUN = 32  # elements along K that may lie in their words in any order
 SMALLEST_GROUP = 16  # elements along K that share a value, from which the threads load it themselves
 
 
@@ -157,6 +159,14 @@ class _Prologue:
             view = Unstaged((source,), IndexMap.build(tv.extents, lambda *i: index(list(i))))
             return tv if is_padded else self._add(view, list(tv.extents), tv)
         packing = max([1, *filter(repeats, PACKINGS)])
+        word = Var("word", algebra.ceildiv(tv.extents[k], packing))
+        is_in_order = all(algebra.linear(i, [word]) for i in index(replaced(own, k, word * packing)))
+        if (
+            not is_in_order
+            and not is_padded
+            and (shuffled := self._shuffled_words(tv, source, index)) is not None
+        ):
+            return shuffled
         self.has_staged = True
         if packing == 1:
             return self._add(Staged((tv,), _identity(tv)), tv.extents, tv)
@@ -166,6 +176,32 @@ class _Prologue:
         staged = self._add(Staged((source,), words), shape, tv)
         spread = IndexMap.build(tv.extents, lambda *i: replaced(i, k, i[k] // packing))
         return self._add(View((staged,), spread), list(tv.extents), tv)
+
+    def _shuffled_words(
+        self, tv: TensorView, source: TensorView, index: Callable[[list[Expr]], Element]
+    ) -> TensorView | None:
+        """The leaf as a view of staged words, if each run along K has its own few words, in any order."""
+        k, own = self._k, list(own_element(tv.axes))
+        run, part = Var("run", algebra.ceildiv(tv.extents[k], SHUFFLED_RUN)), Var("part", SHUFFLED_RUN)
+        first, at = index(replaced(own, k, 0)), index(replaced(own, k, run * SHUFFLED_RUN + part))
+        moving = [d for d, pair in enumerate(zip(first, at, strict=True)) if pair[0] != pair[1]]
+        for d, packing in itertools.product(moving if len(moving) == 1 else (), PACKINGS):
+            word = at[d] - first[d] - run * (SHUFFLED_RUN // packing)
+            is_inside = word.vars == {part} and word.lo >= 0 and word.hi < SHUFFLED_RUN // packing
+            if is_inside and tv.extents[k].divisor % SHUFFLED_RUN == 0:
+                break
+        else:
+            return None
+
+        def start(position: Sequence[Expr]) -> Element:
+            return index(replaced(position, k, 0))
+
+        self.has_staged, shape = True, replaced(tv.extents, k, tv.extents[k] // packing)
+        words = IndexMap.build(shape, lambda *i: replaced(start(i), d, start(i)[d] + i[k]))
+        spread = IndexMap.build(tv.extents, lambda *i: replaced(i, k, index(list(i))[d] - start(i)[d]))
+        return self._add(
+            View((self._add(Staged((source,), words), shape, tv),), spread), list(tv.extents), tv
+        )
 
 
 def _identity(tv: TensorView) -> IndexMap:

@@ -28,8 +28,9 @@ def test_pairs_round_as_single_weights_do(device, name, floats, arch):
     assert_exact(layer(x, w, scale), wide(x) @ rounded_weights(w, scale).T)
 
 
+@pytest.mark.parametrize(("arch", "kind"), [("sm_80", "_packed_rows_"), ("sm_90a", "_gemm_")])
 @pytest.mark.parametrize(("name", "floats", "n", "k"), [("i4", "bf16", 21, 1056), ("u4", "f16", 6, 64)])
-def test_a_vector_times_two_matrices(device, name, floats, n, k):
+def test_a_vector_times_two_matrices(device, arch, kind, name, floats, n, k):
     def layer(x, gate, up, scale, bias):
         x = x[None]
         first, second = (ops.matmul(x, by_groups(w, scale).T, out_dtype=DataType.Float) for w in (gate, up))
@@ -38,8 +39,8 @@ def test_a_vector_times_two_matrices(device, name, floats, n, k):
     dtype = TYPES[floats].numpy
     gate, up, scale = values((n, k), name), values((n, k), name, 1), normal((n, k // 32), dtype)
     inputs = integers((k,), dtype), gate, up, scale, normal((n,), np.float32)
-    program = tilefuse.jit(layer, device=device).compile(*inputs)
-    assert ["_packed_rows_" in kernel.name for kernel in program.kernels] == [True]
+    program = tilefuse.jit(layer, device=device, arch=arch).compile(*inputs)
+    assert [kind in kernel.name for kernel in program.kernels] == [True]
     first, second = (rounded_weights(w, scale) @ wide(inputs[0]) for w in (gate, up))
     assert_close(program(*inputs), (np.maximum(first + inputs[-1], 0) * second)[None])
 
@@ -48,3 +49,30 @@ def test_a_vector_times_two_matrices(device, name, floats, n, k):
 def test_integer_rows_whole_words_or_not(device, k):
     w, x = values((2, 5, k), "i4"), values((k,), "u4")
     assert_exact(tilefuse.jit(ops.matmul, device=device)(w, x), wide(w) @ wide(x))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize(("floats", "rows", "k"), [("bf16", 1, 512), ("bf16", 13, 800), ("f16", 70, 256)])
+def test_weights_that_are_repacked_into_words(device, arch, floats, rows, k):
+    def layer(x, words, scale):
+        return x @ by_groups(ops.unpack_words(words, x.dtype), scale).T
+
+    dtype = TYPES[floats].numpy
+    x, w, scale = integers((rows, k), dtype), values((136, k), "i4"), normal((136, k // 32), dtype)
+    words = tilefuse.jit(ops.pack_words, device=device)(w)
+    program = tilefuse.jit(layer, device=device, arch=arch, fuse="always").compile(x, words, scale)
+    assert len(program.kernels) == 1
+    assert_close(program(x, words, scale), wide(x) @ rounded_weights(w, scale).T)
+
+
+@pytest.mark.parametrize(
+    ("function", "spec", "message"),
+    [
+        (ops.pack_words, ((4, 32), DataType.Int8), "must be Int4, but they are Int8"),
+        (ops.pack_words, ((4, 48), DataType.Int4), "must be a multiple of 32"),
+        (lambda w: ops.unpack_words(w, DataType.Half), ((4, 4), DataType.Int), "must be Int32"),
+    ],
+)
+def test_what_words_cannot_hold(function, spec, message):
+    with pytest.raises(tilefuse.DefinitionError, match=message):
+        tilefuse.jit(function).compile(tilefuse.TensorSpec(*spec), arch="sm_90a")
