@@ -41,7 +41,16 @@ FAVORITES = {
 OTHERS = 3
 GELU_OPS = 7
 # The sample's short runs and plain epilogues say little about these, so they are held near their values.
-SPARSE = ("store", "arithmetic", "short_stores", "split_stores", "split_lines", "power_mma", "power_smem")
+SPARSE = (
+    "l2_share",
+    "store",
+    "arithmetic",
+    "short_stores",
+    "split_stores",
+    "split_lines",
+    "power_mma",
+    "power_smem",
+)
 
 
 def problem(gelu, bandwidth=3.35e12, l2_bytes=50 << 20):
@@ -101,7 +110,10 @@ def time_shape(job):
         rivals["cublas"] = [partial(torch.mm, x, w.T, out=out) for x, w, _, out in sets]
         # A long product must run long enough to meet the power limit.
         seconds = min(2e-3, 2e-4 + 20 * m * n * k / 700e12)
-        times = timing.race(rivals, 2 * m * n * k, nbytes, turns=3, replays=2, warm_up=1, seconds=seconds)
+        replays = 10 if m * n * k > 5e10 else 2
+        times = timing.race(
+            rivals, 2 * m * n * k, nbytes, turns=3, replays=replays, warm_up=1, seconds=seconds
+        )
         del sets, rivals
     gpu = driver.card(0).gpu
     card = int(gpu.memory_bytes_per_second), gpu.l2_bytes

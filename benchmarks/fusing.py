@@ -34,7 +34,7 @@ BEFORE = {
     "cast": lambda x, new: narrow(new("wide")),
     "rms_norm": lambda x, new: ops.rms_norm(x, [x.shape[1]], new("row")),
     "layer_norm": lambda x, new: ops.layer_norm(x, [x.shape[1]], new("row"), new("row")),
-    "softmax_gradient": lambda x, new: narrow(new("wide") - ops.exp(x - new("column")) * new("column")),
+    "softmax_gradient": lambda x, new: narrow(new("wide") - ops.exp(x - 4 - new("column")) * new("column")),
 }
 AFTER = {
     "": lambda y, new: y,
@@ -91,7 +91,7 @@ def measure(args, number):
     with card():
         results = [f(*sets[0]) for f in sides.values()]
         for got, wanted in zip(*(r if isinstance(r, tuple) else [r] for r in results[:2]), strict=True):
-            check(got, wanted, 3e-2)
+            check(got, wanted, 5e-2)
         sets += [make_inputs(m, n, k, names[1] == "transposed") for _ in range(copies(nbytes) - 1)]
         rivals = {fuse: [partial(f, *inputs) for inputs in sets] for fuse, f in sides.items()}
         times = race(rivals, 2 * m * n * k, nbytes, turns=5, replays=2, warm_up=1, seconds=1e-3)

@@ -158,17 +158,18 @@ class Launch:
         is_batched = kernel.instances > 1
         widths = [4] * is_batched + [parameter_bytes(p, kernel.index_bits) for p in kernel.parameters]
         lengths = [-(-width * kernel.instances // 16) * 16 if is_batched else _CELL_BYTES for width in widths]
-        *starts, size = itertools.accumulate(lengths, initial=0)
+        *starts, size = itertools.accumulate(lengths, initial=16 * is_batched)
         room = np.zeros(size + _CELL_BYTES, np.uint8)
         block = room[-room.ctypes.data % _CELL_BYTES :][:size]
         self._words = block.view(np.uint64).data
-        addresses = [block.ctypes.data + start for start in starts[: 1 if is_batched else None]]
+        addresses = [block.ctypes.data + start for start in ([0] if is_batched else starts)]
         self._cells = (ctypes.c_void_p * len(addresses))(*addresses)
         self._pointers: list[tuple[int, int, int]] = []
         self._scalars: list[tuple[Any, int]] = []
         self._maps: list[_MapCell] = []
         if is_batched:
-            firsts = block[: 4 * kernel.instances].view(np.uint32)
+            block.view(np.uint32)[0] = len(instances) * (len({each.blocks for each in instances}) == 1)
+            firsts = block[starts[0] :][: 4 * kernel.instances].view(np.uint32)
             firsts[:] = np.iinfo(np.uint32).max
             firsts[: len(instances)] = np.cumsum([0, *(instance.blocks for instance in instances[:-1])])
         for (n, instance), (i, parameter) in itertools.product(

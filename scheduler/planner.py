@@ -49,6 +49,9 @@ from tilefuse.scheduler.segment.groups import Refusals
 from tilefuse.scheduler.segment.segmenter import segment
 from tilefuse.scheduler.sizes import SizeClass
 
+# How much faster a fused form must look. A prologue's time is the least certain, and a cut's the most.
+_MARGINS = {Feature.Prologue: 1.08}
+
 
 class _Graph:
     """A fusion, with all that the search remembers of it."""
@@ -202,7 +205,9 @@ class _Search:
     ) -> tuple[Feature, Rejection] | None:
         """A feature that the segment is better off without, and why."""
         sizes = outer.renamed(use.variables)
-        if (key := (use.graph, sizes.key, disabled, use.segment.features)) not in self._regrets:
+        if (
+            key := (use.graph, sizes.key, disabled, use.segment.features, use.segment.prologue_readers)
+        ) not in self._regrets:
             self._regrets[key] = next(self._unprofitable(use, sizes, disabled), None)
         return self._regrets[key]
 
@@ -216,15 +221,19 @@ class _Search:
             return
         for feature, reason in self._reasons(use.segment):
             if reason is Reason.Faster:
-                with contextlib.suppress(
-                    ScheduleError
-                ):  # the user's parameters may suit only the fused kernel
-                    parts = self._best(use.graph, sizes, (*disabled, feature)).uses
-                    if (
-                        sum(_microseconds(part.graph, sizes.renamed(part.variables)) for part in parts)
-                        < fused
+                with contextlib.suppress(ScheduleError):  # the user's parameters may suit only the fused form
+                    if self._cut_microseconds(use, sizes, (*disabled, feature)) < fused * _MARGINS.get(
+                        feature, 1
                     ):
                         yield feature, Rejection(Reason.Slower)
+
+    def _cut_microseconds(self, use: _Use, sizes: SizeClass, disabled: tuple[Feature, ...]) -> float:
+        """The time without these features. Products with one prologue share the kernel that replaces it."""
+        parts = self._best(use.graph, sizes, disabled).uses
+        times = [_microseconds(part.graph, sizes.renamed(part.variables)) for part in parts]
+        if disabled[-1] is Feature.Prologue and parts[0].segment.kind is not SegmentKind.Matmul:
+            times[0] /= use.segment.prologue_readers
+        return sum(times)
 
     def _reasons(self, segment: Segment) -> Iterator[tuple[Feature, Reason]]:
         """Why the segment has each of its features. Only the cost model's reason can be overruled."""

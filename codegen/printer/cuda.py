@@ -18,7 +18,7 @@ from tilefuse.fusion.ir import scalars
 _CALLED = {
     *cuda_scalar.DEFINITIONS,
     *(name + suffix for name in (*scalars.FUNCTIONS, "fabs", "rint") for suffix in ("", "f")),
-    *("min", "max", "smem", "batch", "instance"),
+    *("min", "max", "smem", "batch", "instance", "own_block"),
 }
 
 
@@ -101,7 +101,7 @@ class _Printer:
             case Expr():
                 return self.indices.write(arg)
             case ir.Special.Block if self.kernel.instances > 1:
-                return f"{arg.value} - batch.first_block[instance]"
+                return "own_block"
             case ir.Special():
                 return arg.value
             case ir.TensorMap():
@@ -190,10 +190,17 @@ class _Printer:
             yield Line(f"    {self.parameter(parameter)}{end}", parameter)
 
     def batched_head(self, head: str) -> Iterator[str]:
-        """One parameter holds an array for each of the kernel's. A block bisects to find its instance."""
+        """One parameter holds an array for each of the kernel's. A block bisects to find its instance.
+
+        Instances of one size take turns instead, so that pieces of one tensor are written side by side.
+        """
         kernel, count = self.kernel, self.kernel.instances
         declared = {parameter: self.parameter(parameter) for parameter in kernel.parameters}
-        yield from ("struct Batch {", f"  alignas(16) unsigned first_block[{count}];")
+        yield from (
+            "struct Batch {",
+            "  alignas(16) unsigned turns;",
+            f"  alignas(16) unsigned first_block[{count}];",
+        )
         yield from (
             f"  alignas(16) {text.replace(' __restrict__', '')}[{count}];" for text in declared.values()
         )
@@ -201,6 +208,8 @@ class _Printer:
         yield from ("  int instance = 0;", "  #pragma unroll")
         yield f"  for (int step = {count // 2}; step > 0; step /= 2)"
         yield "    if (blockIdx.x >= batch.first_block[instance + step]) instance += step;"
+        yield "  int own_block = blockIdx.x - batch.first_block[instance];"
+        yield "  if (batch.turns) instance = blockIdx.x % batch.turns, own_block = blockIdx.x / batch.turns;"
         for parameter, text in declared.items():
             yield Line(f"  {text} = batch.{self.names[parameter]}[instance];", parameter)
 

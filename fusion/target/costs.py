@@ -12,39 +12,40 @@ class FittedMmaCosts:
     Each is in microseconds, for one unit of what its comment names. 16-bit operands are the unit of MMA work.
     """
 
-    start: float = 1.85  # kernel
-    cluster_start: float = 0.0168  # doubling of a cluster
-    stream_start: float = 0.096  # kernel with a stream
-    mma: float = 0.327  # 2^20 multiply-adds on one SM, at full clock
-    smem: float = 0.00406  # KiB that the tensor cores read from shared memory
-    feed: float = 0.00435  # KiB that one SM receives
-    step: float = 0.142  # iteration of the main loop with two boxes, at least
-    latency: float = 1.01  # trip to memory, which a pipeline's stages share
-    overhang: float = 0.00202  # row of a box past the tensor's edge, which TMA fills slowly
-    stall: float = 0.000391  # row of a box past the edge, where memory sets the pace
-    tile: float = 0.526  # tile of a block, beside its main loop
-    store: float = 0.0153  # KiB that an epilogue stores or loads
-    arithmetic: float = 0.0101  # 1024 operations of an epilogue
-    share: float = 1.2  # exchange of partial sums
-    cluster_share: float = 0.0447  # the same within a cluster
-    second_kernel: float = 2.43  # kernel that adds up partial sums
-    gather: float = 0.0195  # KiB of partial sums that one SM moves
-    l2: float = 0.0735  # MiB from the L2
-    power_mma: float = 0.016  # 2^20 multiply-adds on each SM, at the power limit
-    power_smem: float = 0.00294  # KiB read from shared memory on each SM
-    power_l2: float = 0.0362  # MiB from the L2
+    start: float = 1.98  # kernel
+    cluster_start: float = 0.0138  # doubling of a cluster
+    idle_consumer: float = 0.878  # kernel whose clusters have a second consumer, but no tile for it
+    stream_start: float = 0.129  # kernel with a stream
+    mma: float = 0.349  # 2^20 multiply-adds on one SM, at full clock
+    smem: float = 0.00563  # KiB that the tensor cores read from shared memory
+    feed: float = 0.0038  # KiB that one SM receives
+    step: float = 0.153  # iteration of the main loop with two boxes, at least
+    latency: float = 1.25  # trip to memory, which a pipeline's stages share
+    overhang: float = 0.00207  # row of a box past the tensor's edge, which TMA fills slowly
+    stall: float = 0.000562  # row of a box past the edge, where memory sets the pace
+    tile: float = 0.375  # tile of a block, beside its main loop
+    store: float = 0.0146  # KiB that an epilogue stores or loads
+    arithmetic: float = 0.0103  # 1024 operations of an epilogue
+    share: float = 1.32  # exchange of partial sums
+    cluster_share: float = 0.0499  # the same within a cluster
+    second_kernel: float = 2.46  # kernel that adds up partial sums
+    gather: float = 0.017  # KiB of partial sums that one SM moves
+    l2: float = 0.0711  # MiB from the L2
+    power_mma: float = 0.0159  # 2^20 multiply-adds on each SM, at the power limit
+    power_smem: float = 0.00297  # KiB read from shared memory on each SM
+    power_l2: float = 0.0281  # MiB from the L2
     # Pure numbers.
-    memory: float = 0.967  # the time that memory takes, relative to its rated bandwidth
-    power_memory: float = 0.637  # the same at the power limit
-    idle: float = 0.575  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
-    held_stages: float = 1.26  # that are being multiplied, and so hide no latency
-    inside_rows: float = 0.237  # the time of a row of a box, against one past the edge
-    split_lines: float = 1.96  # L2 traffic of rows that straddle cache lines, relative to aligned ones
+    memory: float = 0.642  # the time that memory takes, relative to its rated bandwidth
+    power_memory: float = 0.787  # the same at the power limit
+    idle: float = 0.683  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
+    held_stages: float = 1.04  # that are being multiplied, and so hide no latency
+    inside_rows: float = 0.291  # the time of a row of a box, against one past the edge
+    split_lines: float = 2.3  # L2 traffic of rows that straddle cache lines, relative to aligned ones
     split_stores: float = 1.31
-    short_stores: float = 1.64  # the same for each halving of a store's rows
-    coupling: float = 0.268  # extra time for memory traffic that all blocks of a cluster wait for
-    l2_share: float = 1.06  # of the L2 that holds operands from one wave to the next
-    sharpness: float = 6.52  # the p of the p-norm that stands in for the slowest of several limits
+    short_stores: float = 1.66  # the same for each halving of a store's rows
+    coupling: float = 0.25  # extra time for memory traffic that all blocks of a cluster wait for
+    l2_share: float = 0.456  # of the L2 that holds operands from one wave to the next
+    sharpness: float = 10.9  # the p of the p-norm that stands in for the slowest of several limits
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class MeasuredMmaCosts:
 
     # Slowdowns.
     direct_load: float = 3.5  # an epilogue's own loads against its stores, for each byte
+    idle_epilogues: float = 1.012  # tile after tile with one consumer, in long runs at the power limit
     spill: float = 1.2  # an epilogue beside 192 accumulators
     reread: float = 1.5  # several passes that each load one matrix, on an H100
     mma_sync: float = 1.7  # against wgmma, on one SM

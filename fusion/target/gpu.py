@@ -68,7 +68,7 @@ class Gpu:
 
         The GPCs' sizes differ from card to card, so this allows for as many SMs left over as any has shown.
         """
-        left_over = 0 if blocks <= 2 else 12 if blocks <= 4 else 20
+        left_over = {1: 0, 2: 0, 3: 15, 4: 12, 8: 20}.get(blocks, 30)
         return max(1, (self.sm_count - left_over) // blocks)
 
     def memory_bound_microseconds(self, moved_bytes: float) -> float:

@@ -34,7 +34,7 @@ SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
 # How much faster a kernel must look to be chosen over a versatile one. Less is within the model's error, and
 # each new kernel has to be compiled.
-WORTH_A_COMPILE = 1.05
+WORTH_A_COMPILE = 1.07
 TAILORING = 1.02  # the same where the number of kernels is bounded in any case
 ROW_CLASSES = (0, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)  # the most rows of each
 

@@ -180,6 +180,8 @@ class Model:
         waits = c.coupling * c.l2 * (a_mib * (self.cm > 1) + b_mib * (self.cn > 1)) / np.sqrt(work.visits)
         limit = _slowest(c, self._busiest_block(e, work, c) + waits, *self._card(e, work, a_mib + b_mib, c))
         start = c.start + c.cluster_start * np.log2(self.blocks) + c.stream_start * self.streams
+        start = start + c.idle_consumer * ((self.consumers > 1) & (work.visits == 1) & (self.cluster > 1))
+        limit = limit * self.measured.idle_epilogues ** ((self.consumers == 1) & (work.visits > 2))
         limit = limit * self.measured.reread**self.problem.epilogue.rereads
         return (
             start

@@ -28,6 +28,7 @@ THREADS = 128
 # A thread issues about this many loads before it uses one. At 16 bytes each, half of an SM's threads then
 # keep 64 KiB in flight, which covers the latency of HBM.
 LOADS_IN_FLIGHT = 4
+MOST_VECTORS = 2  # of one tensor. With more, the blocks are so long that the last ones leave the card idle
 
 
 class PointwiseAnalysis:
@@ -87,6 +88,8 @@ def schedule(fusion: Fusion, choice: None = None) -> None:
     # part of a sector.
     width = min([run_width(work.stores[0], axes, axes[-run:]), *(a.full_width for a in streamed)])
     unroll = max(1, LOADS_IN_FLIGHT * (2 if width == 1 else 1) // max(1, len(streamed) - len(work.stores)))
+
+    unroll = min(unroll, MOST_VECTORS) if width == work.stores[0].full_width else unroll
 
     vectors, element = flatten(out, axes, run, width)
     block, vectors = out.split(vectors, unroll * THREADS, name="block")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -12,6 +13,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Slice, is_assertion
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.tensor import Strided, TensorView
+from tilefuse.fusion.ir.traverse import beneath, is_view
 from tilefuse.scheduler.analysis.aliasing import can_overwrite
 from tilefuse.scheduler.analysis.layouts import bytes_in
 from tilefuse.scheduler.memory_bound.pointwise import PointwiseAnalysis
@@ -40,6 +42,7 @@ class Segment:
     sizes: Mapping[Var, Expr] = field(default_factory=dict)  # what variables of its own stand for
     features: tuple[Feature, ...] = ()
     products: tuple[TensorView, ...] = ()  # in the whole fusion
+    prologue_readers: int = 1  # the kernels that compute its prologue's value, and could share one copy of it
 
 
 def extract(cuts: Cuts) -> tuple[list[Segment], tuple[Expr, ...]]:
@@ -48,6 +51,7 @@ def extract(cuts: Cuts) -> tuple[list[Segment], tuple[Expr, ...]]:
     drafts = [_Extraction(cuts, group, inputs).draft() for group in cuts.groups if group.stores]
     batches = in_batches(_protect_old_values(cuts, drafts, inputs))
     places, sizes = _allocate(batches)
+    prologues = Counter(_prologue_of(group) for group in cuts.groups if isinstance(group, MatmulGroup))
 
     def slot(source: Store | Input) -> Slot:
         if isinstance(source, Input):
@@ -65,10 +69,17 @@ def extract(cuts: Cuts) -> tuple[list[Segment], tuple[Expr, ...]]:
         fusion = checked("extract", draft.fusion)
         made = Segment(fusion, group.kind, reads, writes, tuple(group.notes), reasons, batch, draft.sizes)
         if isinstance(group, MatmulGroup):
-            return replace(made, features=group.features, products=tuple(group.products))
+            readers = prologues[_prologue_of(group)] if group.prologue is not None else 1
+            return replace(
+                made, features=group.features, products=tuple(group.products), prologue_readers=readers
+            )
         return made
 
     return [segment(draft, n) for n, batch in enumerate(batches) for draft in batch], sizes
+
+
+def _prologue_of(group: MatmulGroup) -> TensorView | None:
+    return None if group.prologue is None else beneath(group.products[0].operands[group.prologue], is_view)
 
 
 class _Extraction:

@@ -26,10 +26,10 @@ sm90a_pointwise_bf16_v8(
   const int thread = threadIdx.x;
   const int block = blockIdx.x;
   const int block_2 = block;
-  alignas(16) bf16 x_regs[32];
+  alignas(16) bf16 x_regs[16];
   #pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    const int i2_o = block_2 * 512 + step * 128 + thread;
+  for (int step = 0; step < 2; ++step) {
+    const int i2_o = block_2 * 256 + step * 128 + thread;
     const int i2_o_2 = i2_o % i2_o_count;
     const int i0 = i2_o / i2_o_count;
     #pragma unroll
@@ -39,8 +39,8 @@ sm90a_pointwise_bf16_v8(
     }
   }
   #pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    const int i2_o = block_2 * 512 + step * 128 + thread;
+  for (int step = 0; step < 2; ++step) {
+    const int i2_o = block_2 * 256 + step * 128 + thread;
     const int i2_o_2 = i2_o % i2_o_count;
     const int i0 = i2_o / i2_o_count;
     if (i2_o < i2_o_count * x_size0) {

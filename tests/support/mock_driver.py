@@ -563,6 +563,8 @@ def cells_of_instances(kernel, parameters, values):
         return [get(parameters, f"{len(kernel.parameters)}Q")]
     (start,), blocks = get(parameters, "Q"), [evaluate(kernel.blocks, each) for each in values]
     firsts = [sum(blocks[:n]) if n < len(blocks) else 2**32 - 1 for n in range(kernel.instances)]
+    assert get(start, "I")[0] == (len(blocks) if len(set(blocks)) == 1 else 0)
+    start += 16
     assert list(get(start, f"{kernel.instances}I")) == firsts
     arrays, width = [], 4
     for parameter in kernel.parameters:

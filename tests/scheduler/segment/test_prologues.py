@@ -129,3 +129,18 @@ def test_decoding_with_int4_weights_is_one_kernel():
     q, scale = tilefuse.TensorSpec((14336, 4096), DataType.Int4), np.empty((14336, 32), BF16)
     program = compiled(lambda x, *w: x @ dequantized(*w).T, np.empty((16, 4096), BF16), q, scale, scale)
     assert_compiles_cleanly(*program.kernels)
+
+
+def test_two_products_share_the_cost_of_a_cut():
+    """Each alone would gain by its prologue, in a pipeline of two stages."""
+
+    def gradients(logits, wide, lse, x, w):
+        d = ops.cast(wide - ops.exp(logits - lse), DataType.BFloat16)
+        return d.T @ x, d @ w
+
+    shapes = (4096, 65536), (4096, 65536), (4096, 1), (4096, 512), (65536, 512)
+    specs = [
+        TensorSpec(s, DataType.Float if n in (1, 2) else DataType.BFloat16) for n, s in enumerate(shapes)
+    ]
+    program = tilefuse.jit(gradients).compile(*specs, arch="sm_90a")
+    assert [kernel.params is None for kernel in program.kernels] == [True, False, False]
