@@ -19,6 +19,7 @@ from tilefuse.fusion.ops.sweeps import Sweep, fixed
 from tilefuse.fusion.schedule.primitives import SWIZZLE_WIDTHS_BYTES
 from tilefuse.fusion.target.gpu import VECTOR_BYTES
 
+SHORT_ROW = 8  # pixels, which merged would be mostly padding
 MOST_FILTERS = 128  # in a merged group
 # On the CUDA cores, zeros are free only up to the narrowest tile.
 FLOAT32_CHANNELS = 16
@@ -181,7 +182,7 @@ def regrouped(x: TensorView, filters: Sequence[Expr], sweeps: Sequence[Sweep], g
     sizes, step = build.sizes(), count * last.stride
     whole = [algebra.equal(size % n, 0) for size, n in ((last.size, step), (last.count, count))]
     if not sizes.decide(
-        algebra.all_of([*whole, algebra.less(step, last.size), algebra.less(count, last.count)])
+        algebra.all_of([*whole, algebra.less(step, last.size), algebra.less(SHORT_ROW, last.count)])
     ):
         return Regrouping(sweeps, groups)
     before = -(-last.before // step)

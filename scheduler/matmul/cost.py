@@ -241,7 +241,9 @@ class Model:
         received_kib = (self.bm * self.weights[0] + self.bn * self.weights[1]) * self.row_bytes / 1024
         loads = c.feed * received_kib * work.straddling + self.measured.im2col_row * self.pixels
         busy = (work.crowd * time for time in (mma, c.smem * self.smem_kib, loads))
-        step = _slowest(c, *busy, c.step * self.boxes / 2, c.latency / (self.stages - c.held_stages))
+        step = _slowest(
+            c, *busy, c.step * self.boxes / 2, c.latency / np.maximum(0.5, self.stages - c.held_stages)
+        )
         mainloops = work.path * step
         for steps, rows_past_edge in work.edges:
             filling = work.crowd * c.overhang * (rows_past_edge + c.inside_rows * (self.bm + self.bn))

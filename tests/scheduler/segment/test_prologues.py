@@ -7,7 +7,7 @@ from fusing import compiled, on_both_archs, run
 from kernels import ARCHS, BF16, F16, assert_compiles_cleanly, assert_exact, integers, normal, stored
 
 import tilefuse
-from tilefuse import DataType, MatmulParams, ops
+from tilefuse import DataType, MatmulParams, TensorSpec, ops
 
 M, N, K = 72, 88, 104
 
