@@ -6,6 +6,7 @@ Integers that address memory or steer control are index expressions, `Kernel.ind
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, TypeAlias
@@ -58,6 +59,12 @@ class TensorMap:
     swizzle_bytes: int = 0
     im2col: Im2col | None = None
     rounds_to_tf32: bool = False  # to nearest, where wgmma alone would truncate
+    takes_last_rows: bool = False  # its box has only the rows that the tensor's last box of this height has
+
+    def encoded_box(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if not self.takes_last_rows:
+            return self.box
+        return self.box[0], (shape[1] - 1) % self.box[1] + 1, *self.box[2:]
 
 
 # Values

@@ -74,6 +74,7 @@ def schedule(fusion: Fusion) -> None:
     for operand in (a, b):
         operand.set_memory_type(MemoryType.Shared)
         operand.swizzle(128)
+        operand.skip_overhang()  # rows past the edge only reach results that are never stored
     a.parallelize(dict.fromkeys(a.inline_at(acc, k_tile), P.Bulk))
     b_rows, b_columns = b.inline_at(acc, k_tile)
     half, b_rows = b.split(b_rows, 2, inner=False)  # each block loads a half, and both receive it

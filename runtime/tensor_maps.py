@@ -68,7 +68,7 @@ def encode(tensor_map: TensorMap, values: Mapping[Var, int], address: int, into:
     )
     try:
         if (window := tensor_map.im2col) is None:
-            box = _u32(tensor_map.box), _u32([1] * len(shape))
+            box = _u32(tensor_map.encoded_box(shape)), _u32([1] * len(shape))
             encoded = driver.call(cu.cuTensorMapEncodeTiled, *tensor, *box, *modes)
         else:
             corners = evaluate(window.lower), evaluate(window.upper)

@@ -7,6 +7,7 @@ from tilefuse.codegen.ptx.assertions import Assert
 from tilefuse.codegen.ptx.barriers import (
     BarrierArrive,
     BarrierArriveAt,
+    BarrierComplete,
     BarrierExpect,
     BarrierInit,
     BarrierWait,
@@ -48,6 +49,7 @@ __all__ = [
     "Assert",
     "BarrierArrive",
     "BarrierArriveAt",
+    "BarrierComplete",
     "BarrierExpect",
     "BarrierInit",
     "BarrierWait",

@@ -90,6 +90,15 @@ class BarrierExpect(Instruction):
 
 
 @dataclass(frozen=True)
+class BarrierComplete(Instruction):
+    """Counts bytes as landed that no copy will bring. Takes (mbarrier, bytes)."""
+
+    parameters = "i64* bar, int bytes"
+    code = "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;"
+    operands = '"r"(smem_address(bar)), "r"(bytes)'
+
+
+@dataclass(frozen=True)
 class BarrierWait(Instruction):
     """Waits until the current phase's parity differs from `parity`. Takes (mbarrier, parity)."""
 

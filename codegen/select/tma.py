@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,14 +10,14 @@ from tilefuse.codegen import ptx
 from tilefuse.codegen.analysis.context import Context
 from tilefuse.codegen.analysis.placement import refuse, tile_axes
 from tilefuse.codegen.analysis.storage import TMA_SMEM_ALIGNMENT_BYTES, box_position
-from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Ref, TensorMap
+from tilefuse.codegen.kernel_ir import Argument, Body, Call, Kernel, Let, Ref, TensorMap
 from tilefuse.codegen.rewrite import when
 from tilefuse.codegen.select import im2col
 from tilefuse.codegen.select.values import ValueWriter, is_held_or_filled, source
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
-from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Var
+from tilefuse.fusion.index.expr import TRUE, ZERO, Expr, Select, Var
 from tilefuse.fusion.ir.builder import replaced
 from tilefuse.fusion.ir.memory import GlobalView, global_view
 from tilefuse.fusion.ir.nodes import Gather, Unfold, View, broadcast_index
@@ -270,16 +271,61 @@ def load(tv: TensorView, barrier: Ref, context: Context) -> Body:
     _check_overhang(tv)
     _check_sharers(tv, context)
     start, mask = Ref(storage.buffer, _corner(tv, in_smem)), multicast_mask(tv, at, context)
-    args: tuple[Argument, ...] = (
-        start,
-        _parameter(tv, wanted, coordinates[0], start, context),
-        barrier,
-        *coordinates,
+
+    def copy(tensor_map: TensorMap, corner: Sequence[Expr]) -> Call:
+        args: tuple[Argument, ...] = (
+            start,
+            _parameter(tv, tensor_map, corner[0], start, context),
+            barrier,
+            *corner,
+        )
+        return (
+            Call(instruction, args)
+            if mask is None
+            else Call(replace(instruction, multicast=True), (*args, mask))
+        )
+
+    calls: Body = (copy(wanted, coordinates),)
+    if _may_skip_rows(tv, wanted, coordinates) and not writer.statements:
+        rows, height = wanted.shape[1], wanted.box[1]
+        last = (rows - 1) % height + 1
+        short = replace(wanted, name=f"{wanted.buffer.name}_last_map", takes_last_rows=True)
+        # A box that lies wholly outside loads the last rows too, so that every short box has one size.
+        is_whole = algebra.at_most(coordinates[1] + height, rows)
+        calls = when(is_whole, calls, [copy(short, replaced(coordinates, 1, rows - last))])
+        boxes, missing = Var("short_boxes"), Var("missing_bytes")
+        calls += (
+            Let(boxes, _short_boxes(tv, in_smem, wanted, context)),
+            Let(missing, (height - last) * wanted.box[0] * tv.dtype.bytes),
+            *when(algebra.less(0, boxes), [Call(ptx.BarrierComplete(), (barrier, boxes * missing))]),
+        )
+    return when(context.geometry.is_writer(tv), [*writer.statements, *calls])
+
+
+def _may_skip_rows(tv: TensorView, wanted: TensorMap, coordinates: Sequence[Expr]) -> bool:
+    """Whether the boxes of a matrix tile its rows from the first on, and may reach past the last."""
+    if not tv.skips_overhang or wanted.im2col or len(wanted.box) < 2 or any(n > 1 for n in wanted.box[2:]):
+        return False
+    if any(isinstance(node, Select) for node in coordinates[-1].walk()):  # a box of padding needs its zeros
+        return False
+    assert tv.window is not None
+    tile = max(axis.extent.lo for axis in tv.window.box if not axis.is_reduction)
+    return (
+        wanted.box[1] > 1
+        and coordinates[1].divisor % wanted.box[1] == 0
+        and wanted.shape[1].divisor % tile != 0
     )
-    call = (
-        Call(instruction, args) if mask is None else Call(replace(instruction, multicast=True), (*args, mask))
-    )
-    return when(context.geometry.is_writer(tv), [*writer.statements, call])
+
+
+def _short_boxes(tv: TensorView, in_smem: Expr, tensor_map: TensorMap, context: Context) -> Expr:
+    """How many of the boxes that this block receives at a time are short. Multicast brings several."""
+    shares = [axis for axis, kind in tv.parallel.items() if isinstance(kind, Multicast)]
+    count: Expr = ZERO
+    for places in itertools.product(*(range(axis.extent.lo) for axis in shares)):
+        at = context.position(tv, dict(zip(shares, map(algebra.expr, places), strict=True)))
+        row = _request(tv, at, in_smem, ValueWriter(tv, at, context), context)[2][1]
+        count += algebra.select(algebra.less(tensor_map.shape[1], row + tensor_map.box[1]), 1, 0)
+    return count
 
 
 def _merged_view(tv: TensorView, view: GlobalView, at: Position) -> tuple[GlobalView, list[Expr]]:

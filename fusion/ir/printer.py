@@ -101,6 +101,8 @@ def _schedule(tv: TensorView, names: Names) -> list[str]:
     elif tv.memory_type is MemoryType.Shared:
         swizzle = f", {tv.swizzle_bytes}-byte swizzle" * bool(tv.swizzle_bytes)
         lines.append(f"shared {list(tv.allocation)}{swizzle}")
+    if tv.skips_overhang:
+        lines.append("skips its overhang")
     if tv.prefetched_steps:
         lines.append(f"prefetch {tv.prefetched_steps} steps")
     return lines

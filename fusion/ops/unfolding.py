@@ -11,8 +11,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, TRUE, ZERO, Expr
+from tilefuse.fusion.ir.memory import global_view
 from tilefuse.fusion.ir.nodes import IndexMap, Pad, SpaceToDepth, Unfold, View
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ops import build
@@ -33,6 +35,14 @@ def _round_up(value: int, unit: int) -> int:
 
 def _has_tensor_cores(x: TensorView) -> bool:
     return is_one_family(x.dtype, x.dtype)
+
+
+def _needs_transposing(x: TensorView) -> bool:
+    """Whether tensor cores need a channels-last copy. An image's copy is much quicker than a matrix's."""
+    view = global_view(x)
+    is_multiplied = x.dtype.bits == 16 or (x.dtype is DataType.Float and x.fusion.convolves_in_tf32)
+    is_batch = x.extents[0] != 1 and x.extents[1] != 1
+    return is_multiplied and is_batch and view is not None and view.contiguous_axis not in (None, 1)
 
 
 def _elements(x: TensorView, nbytes: int) -> int:
@@ -73,6 +83,7 @@ def unfold(
     """
     channels = run = stored = fixed(x.extents[1]) // groups
     is_plain = most_taps == phases == 1 and all(sweep.is_pointwise for sweep in sweeps)
+    is_plain = is_plain and not _needs_transposing(x)
     if _has_tensor_cores(x) and not is_plain:
         run = _run(x, channels)
         stored = run if groups > 1 else _round_up(channels, _elements(x, VECTOR_BYTES))

@@ -72,6 +72,7 @@ class Primitives:
         self.swizzle_bytes = 0
         self.deferred_at: IterDomain | None = None
         self.prefetched_steps = 0
+        self.skips_overhang = False
         self.pipeline: Pipeline | None = None
         self._allocation: tuple[IterDomain, ...] | None = None
         self._pinned = 0  # how many leading loops other tensors share
@@ -467,6 +468,10 @@ class Primitives:
                 f"a width of {SWIZZLE_WIDTHS_BYTES} bytes."
             )
         self.swizzle_bytes = width_bytes
+
+    def skip_overhang(self) -> None:
+        """Let TMA leave a box's rows past the tensor's edge undefined. It is slow to fill them with zeros."""
+        self.skips_overhang = True
 
     def prefetch(self, steps: int) -> None:
         """Have TMA bring the boxes of the first steps to the L2, before the wait for the kernel ahead."""

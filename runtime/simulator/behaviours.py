@@ -43,6 +43,7 @@ BEHAVIOURS: dict[type[ptx.Instruction], Behaviour] = {
     ptx.BarrierInit: Behaviour(barriers.barrier_init),
     ptx.BarrierArrive: Behaviour(barriers.barrier_arrive),
     ptx.BarrierArriveAt: Behaviour(barriers.barrier_arrive_at, hopper=True),
+    ptx.BarrierComplete: Behaviour(tma.complete, hopper=True),
     ptx.BarrierExpect: Behaviour(barriers.barrier_arrive, hopper=True),
     ptx.BarrierWait: Behaviour(wait=barriers.barrier_wait, hopper=True, warpgroups_apart=True),
     ptx.Send: Behaviour(remote.send, hopper=True),

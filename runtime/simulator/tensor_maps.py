@@ -38,6 +38,7 @@ class EncodedMap:
         self.shape = evaluate(source.shape)
         self.rank = len(self.shape)
         self.box_bytes = math.prod(self.box) * self.element_bytes
+        self.box = source.encoded_box(self.shape)
         self.is_im2col = source.im2col is not None
         self._check(buffer_address + self.offset)
         if (window := source.im2col) is not None:

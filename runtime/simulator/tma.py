@@ -81,6 +81,8 @@ def load(
         now, actors = crew.clocks.tick(), Actors.each(thread)
         data = _read_box(crew, thread, tensor, offsets, inside, now + barriers[0].agent)
         addresses = _chunks(crew, to, element, tensor)
+        # The rows that a short box leaves out are undefined, so whatever follows from them must be dropped.
+        count, data = data.size, np.pad(data, [(0, len(addresses) - len(data)), (0, 0)], constant_values=0xFF)
         cells = crew.block.shared.cells(to.buffer, addresses, CHUNK_BYTES)
         for block, barrier in zip(blocks, barriers, strict=True):
             if not barrier.fenced:
@@ -90,7 +92,7 @@ def load(
             block.shared.write(to.buffer, cells, actors, now + barrier.agent, async_proxy=True)
             visit = f"a TMA load by block {crew.block.index} can still write its {to.buffer.name}"
             block.visits[barrier.agent] = now, visit
-            _send(crew, block, barrier, addresses, data, now + barrier.agent)
+            _send(crew, block, barrier, addresses, data, count, now + barrier.agent)
 
 
 def _read_box(
@@ -109,12 +111,19 @@ def _read_box(
     return data.reshape(-1, CHUNK_BYTES)
 
 
-def _send(crew: Crew, block: Block, barrier: Mbarrier, addresses: Array, data: Array, stamp: int) -> None:
+def _send(
+    crew: Crew, block: Block, barrier: Mbarrier, addresses: Array, data: Array, count: int, stamp: int
+) -> None:
     def land() -> None:
         block.shared.put(addresses, data)
-        barrier.complete_bytes(data.size, stamp)
+        barrier.complete_bytes(count, stamp)
 
     crew.cluster.loads.setdefault(barrier, deque()).append(land)
+
+
+def complete(crew: Crew, _: ptx.BarrierComplete, signal: Pointer, count: Integers) -> None:
+    for thread, (slot, own) in _each_thread(crew.active, signal.element, count):
+        find_mbarrier(crew, thread, crew.block, signal, slot).complete_bytes(own, 0)
 
 
 def store(

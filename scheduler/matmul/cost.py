@@ -217,7 +217,8 @@ class Model:
                 (rows, rows * self.bm * self.cm - e.m, self.bm / self.cn),
                 (columns, columns * self.bn * self.cn - e.n, self.bn / self.cm),
             ]
-            for count, overhang, box in sides:
+            for side, (count, overhang, box) in zip(SIDES, sides, strict=True):
+                box = box * (not self.problem.skips_overhang(side))
                 share_of_visits = np.minimum(1, np.maximum(1 / visits, 1.5 / count))
                 edges.append(
                     (path * share_of_visits, np.minimum(overhang, box) * self.row_bytes / LINE_BYTES)

@@ -103,6 +103,12 @@ class Problem:
         """The features that its kernels use. An atom that reads fragments is always fed as on Ampere."""
         return self.gpu.features if self.atom.reads_shared else Features()
 
+    def skips_overhang(self, side: Side) -> bool:
+        """Whether TMA leaves out this side's rows past the edge. They only reach results that are dropped."""
+        layouts = [load.layout for load in self.operands.loads if load.side == side]
+        is_simple = all(each.by_tma and each.k_major and not each.is_unfolded for each in layouts)
+        return is_simple and not self.mainloop.is_grouped
+
     @property
     def is_plain(self) -> bool:
         """Whether it is one product with a pointwise epilogue, which a second kernel could take over."""

@@ -52,6 +52,8 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
         band, slow = tv.split(slow, math.gcd(slow.extent.lo, tallest), name="band")
         sharing = P.Multicast(rank) if is_shared else P.Unroll
         tv.parallelize({box: P.Unroll, share: sharing, band: P.Unroll, slow: P.Bulk, fast: P.Bulk})
+        if config.problem.skips_overhang(load.side):
+            tv.skip_overhang()
         if steps := config.prefetched_steps(load):
             tv.prefetch(steps)
     else:

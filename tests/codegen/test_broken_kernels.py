@@ -151,6 +151,7 @@ BREAKS = {
     "wait for an empty slot": (hopper, drop(ptx.BarrierWait, "empty"), "arrivals on mbarrier full"),
     "release": (hopper, drop(ptx.BarrierArriveAt), "deadlock"),
     "byte count": (hopper, edit(ptx.BarrierExpect, expect_more_bytes), "deadlock"),
+    "bytes of a short box": (hopper, drop(ptx.BarrierComplete), "deadlock"),
     "barrier init": (hopper, drop(ptx.BarrierInit), "uninitialized mbarrier"),
     "barrier init fence": (hopper, drop(ptx.FenceBarrierInit), "missing fence.*FenceBarrierInit"),
     "cluster sync": (hopper, drop(ptx.ClusterSync), "uninitialized mbarrier.*in block 1"),

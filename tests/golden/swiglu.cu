@@ -57,6 +57,10 @@ __device__ __forceinline__ void tma_load_2(void* to, const TensorMap& map, i64* 
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                :: "r"(smem_address(to)), "l"(&map), "r"(smem_address(bar)), "r"(c0), "r"(c1) : "memory");
 }
+__device__ __forceinline__ void barrier_complete(i64* bar, int bytes) {
+  asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;"
+               :: "r"(smem_address(bar)), "r"(bytes) : "memory");
+}
 __device__ __forceinline__ void tma_load_2_multicast(void* to, const TensorMap& map, i64* bar, int c0, int c1, int mask) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
                :: "r"(smem_address(to)), "l"(&map), "r"(smem_address(bar)), "r"(c0), "r"(c1), "h"((u16)mask) : "memory");
@@ -133,15 +137,22 @@ __device__ __forceinline__ void tma_store_wait_0() {
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_persistent_r16_serial1_staged_tn_align8(
     const __grid_constant__ TensorMap x_map,
+    const __grid_constant__ TensorMap x_last_map,
     const __grid_constant__ TensorMap g_map,
+    const __grid_constant__ TensorMap g_last_map,
     const __grid_constant__ TensorMap u_map,
+    const __grid_constant__ TensorMap u_last_map,
     const __grid_constant__ TensorMap out_map,
     const int bound,
     const int bound_2,
+    const int g_size0,
     const int k_tile_count,
     const int m_tile_count,
     const int m_tile_count_2,
-    const int n_tile_count) {
+    const int n_tile_count,
+    const int rest,
+    const int rest_2,
+    const int x_size0) {
   extern __shared__ __align__(1024) char smem[];
   bf16* const a_smem = (bf16*)(smem + 0);  // [40960]
   bf16* const b_smem = (bf16*)(smem + 81920);  // [30720]
@@ -160,8 +171,11 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
   const int producer_thread = thread;
   if (thread == 0) {
     prefetch_tensor_map(x_map);
+    prefetch_tensor_map(x_last_map);
     prefetch_tensor_map(g_map);
+    prefetch_tensor_map(g_last_map);
     prefetch_tensor_map(u_map);
+    prefetch_tensor_map(u_last_map);
     prefetch_tensor_map(out_map);
     #pragma unroll
     for (int slot = 0; slot < 5; ++slot) {
@@ -181,15 +195,20 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
     const int bound_3 = min(quotient + 1, 1);
     #pragma unroll 1
     for (int nth = 0; nth < bound_3; ++nth) {
-      const int rest = (bound * nth + cluster) % (n_tile_count * 8);
+      const int rest_3 = (bound * nth + cluster) % (n_tile_count * 8);
       const int quotient_2 = (bound * nth + cluster) / (n_tile_count * 8);
       const int bound_4 = max(1, m_tile_count - quotient_2 * 8);
       const int bound_5 = min(8, bound_4);
-      const int quotient_3 = rest / bound_5;
+      const int quotient_3 = rest_3 / bound_5;
       #pragma unroll 1
       for (int k_tile = 0; k_tile < bound_2; ++k_tile) {
-        tma_prefetch_2(g_map, k_tile * 64, quotient_3 * 96 + rank * 48);
-        tma_prefetch_2(u_map, k_tile * 64, quotient_3 * 96 + rank * 48);
+        if (quotient_3 * 96 + rank * 48 + 40 < g_size0) {
+          tma_prefetch_2(g_map, k_tile * 64, quotient_3 * 96 + rank * 48);
+          tma_prefetch_2(u_map, k_tile * 64, quotient_3 * 96 + rank * 48);
+        } else {
+          tma_prefetch_2(g_last_map, k_tile * 64, g_size0 - rest - 8);
+          tma_prefetch_2(u_last_map, k_tile * 64, g_size0 - rest - 8);
+        }
       }
     }
   }
@@ -207,19 +226,43 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
       for (int nth = 0; nth < quotient + 1; ++nth) {
         const int tile = bound * nth + cluster;
         const int quotient_2 = tile / (n_tile_count * 8);
-        const int rest = tile % (n_tile_count * 8);
+        const int rest_3 = tile % (n_tile_count * 8);
         const int bound_3 = max(1, m_tile_count - quotient_2 * 8);
         const int bound_4 = min(8, bound_3);
-        const int rest_2 = rest % bound_4;
-        const int m_tile = quotient_2 * 8 + rest_2;
-        const int n_tile = rest / bound_4;
+        const int rest_4 = rest_3 % bound_4;
+        const int m_tile = quotient_2 * 8 + rest_4;
+        const int choice = x_size0 < m_tile * 256 + rank * 128 + 128 ? 1 : 0;
+        const int n_tile = rest_3 / bound_4;
+        const int choice_2 = g_size0 < n_tile * 96 + 48 ? 1 : 0;
+        const int choice_3 = g_size0 < n_tile * 96 + 96 ? 1 : 0;
         #pragma unroll 1
         for (int k_tile = 0; k_tile < k_tile_count; ++k_tile) {
           barrier_wait(&empty[fill_slot], fill_phase);
           barrier_expect(&full[fill_slot], 40960);
-          tma_load_2(&a_smem[fill_slot * 8192], x_map, &full[fill_slot], k_tile * 64, m_tile * 256 + rank * 128);
-          tma_load_2_multicast(&b_smem[fill_slot * 6144 + rank * 3072], g_map, &full[fill_slot], k_tile * 64, n_tile * 96 + rank * 48, 3);
-          tma_load_2_multicast(&b1_smem[fill_slot * 6144 + rank * 3072], u_map, &full[fill_slot], k_tile * 64, n_tile * 96 + rank * 48, 3);
+          if (m_tile * 256 + rank * 128 + 127 < x_size0) {
+            tma_load_2(&a_smem[fill_slot * 8192], x_map, &full[fill_slot], k_tile * 64, m_tile * 256 + rank * 128);
+          } else {
+            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64, x_size0 - rest_2 - 1);
+          }
+          const int short_boxes = choice;
+          const int missing_bytes = 16256 - rest_2 * 128;
+          if (0 < short_boxes) barrier_complete(&full[fill_slot], missing_bytes * short_boxes);
+          if (n_tile * 96 + rank * 48 + 40 < g_size0) {
+            tma_load_2_multicast(&b_smem[fill_slot * 6144 + rank * 3072], g_map, &full[fill_slot], k_tile * 64, n_tile * 96 + rank * 48, 3);
+          } else {
+            tma_load_2_multicast(&b_smem[fill_slot * 6144 + rank * 3072], g_last_map, &full[fill_slot], k_tile * 64, g_size0 - rest - 8, 3);
+          }
+          const int short_boxes_2 = choice_2 + choice_3;
+          const int missing_bytes_2 = 5120 - rest * 128;
+          if (0 < short_boxes_2) barrier_complete(&full[fill_slot], missing_bytes_2 * short_boxes_2);
+          if (n_tile * 96 + rank * 48 + 40 < g_size0) {
+            tma_load_2_multicast(&b1_smem[fill_slot * 6144 + rank * 3072], u_map, &full[fill_slot], k_tile * 64, n_tile * 96 + rank * 48, 3);
+          } else {
+            tma_load_2_multicast(&b1_smem[fill_slot * 6144 + rank * 3072], u_last_map, &full[fill_slot], k_tile * 64, g_size0 - rest - 8, 3);
+          }
+          const int short_boxes_3 = choice_2 + choice_3;
+          const int missing_bytes_3 = 5120 - rest * 128;
+          if (0 < short_boxes_3) barrier_complete(&full[fill_slot], missing_bytes_3 * short_boxes_3);
           if (fill_slot == 4) {
             fill_slot = 0;
             fill_phase = fill_phase ^ 1;
@@ -253,12 +296,12 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
     for (int nth = 0; nth < quotient + 1; ++nth) {
       const int tile = bound * nth + cluster;
       const int quotient_2 = tile / (n_tile_count * 8);
-      const int rest = tile % (n_tile_count * 8);
+      const int rest_3 = tile % (n_tile_count * 8);
       const int bound_3 = max(1, m_tile_count - quotient_2 * 8);
       const int bound_4 = min(8, bound_3);
-      const int rest_2 = rest % bound_4;
-      const int m_tile = quotient_2 * 8 + rest_2;
-      const int n_tile = rest / bound_4;
+      const int rest_4 = rest_3 % bound_4;
+      const int m_tile = quotient_2 * 8 + rest_4;
+      const int n_tile = rest_3 / bound_4;
       if ((nth & 1) == team) {
         alignas(16) f32 acc1[96];
         alignas(16) f32 acc[96];

@@ -105,6 +105,10 @@ __device__ __forceinline__ void tma_load_2(void* to, const TensorMap& map, i64* 
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                :: "r"(smem_address(to)), "l"(&map), "r"(smem_address(bar)), "r"(c0), "r"(c1) : "memory");
 }
+__device__ __forceinline__ void barrier_complete(i64* bar, int bytes) {
+  asm volatile("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;"
+               :: "r"(smem_address(bar)), "r"(bytes) : "memory");
+}
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -167,13 +171,16 @@ __device__ __forceinline__ void tma_store_wait_0() {
 extern "C" __global__ void __launch_bounds__(256, 1)
 sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative_persistent_r32_serial1_staged_tt_align8(
     const __grid_constant__ TensorMap x_packed_map,
+    const __grid_constant__ TensorMap x_packed_last_map,
     const __grid_constant__ TensorMap w_map,
     const __grid_constant__ TensorMap out_map,
     const int bound,
     const int bound_2,
     const int k_tile_count,
     const int m_tile_count,
-    const int n_tile_count) {
+    const int n_tile_count,
+    const int rest,
+    const int x_size0) {
   extern __shared__ __align__(1024) char smem[];
   bf16* const a_smem = (bf16*)(smem + 0);  // [49152]
   bf16* const b_smem = (bf16*)(smem + 98304);  // [49152]
@@ -188,6 +195,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
   const int producer_thread = thread;
   if (thread == 0) {
     prefetch_tensor_map(x_packed_map);
+    prefetch_tensor_map(x_packed_last_map);
     prefetch_tensor_map(w_map);
     prefetch_tensor_map(out_map);
     #pragma unroll
@@ -204,11 +212,11 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
     const int bound_3 = min(quotient + 1, 1);
     #pragma unroll 1
     for (int nth = 0; nth < bound_3; ++nth) {
-      const int rest = (bound * nth + cluster) % (n_tile_count * 32);
+      const int rest_2 = (bound * nth + cluster) % (n_tile_count * 32);
       const int quotient_2 = (bound * nth + cluster) / (n_tile_count * 32);
       const int bound_4 = max(1, m_tile_count - quotient_2 * 32);
       const int bound_5 = min(32, bound_4);
-      const int quotient_3 = rest / bound_5;
+      const int quotient_3 = rest_2 / bound_5;
       #pragma unroll 1
       for (int k_tile = 0; k_tile < bound_2; ++k_tile) {
         tma_prefetch_2(w_map, quotient_3 * 64, k_tile * 64);
@@ -228,17 +236,25 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
       for (int nth = 0; nth < quotient + 1; ++nth) {
         const int tile = bound * nth + cluster;
         const int quotient_2 = tile / (n_tile_count * 32);
-        const int rest = tile % (n_tile_count * 32);
+        const int rest_2 = tile % (n_tile_count * 32);
         const int bound_3 = max(1, m_tile_count - quotient_2 * 32);
         const int bound_4 = min(32, bound_3);
-        const int rest_2 = rest % bound_4;
-        const int m_tile = quotient_2 * 32 + rest_2;
-        const int n_tile = rest / bound_4;
+        const int rest_3 = rest_2 % bound_4;
+        const int m_tile = quotient_2 * 32 + rest_3;
+        const int choice = x_size0 < m_tile * 64 + 64 ? 1 : 0;
+        const int n_tile = rest_2 / bound_4;
         #pragma unroll 1
         for (int k_tile = 0; k_tile < k_tile_count; ++k_tile) {
           barrier_wait(&empty[fill_slot], fill_phase);
           barrier_expect(&full[fill_slot], 16384);
-          tma_load_2(&a_smem[fill_slot * 4096], x_packed_map, &full[fill_slot], k_tile * 64, m_tile * 64);
+          if (m_tile * 64 + 63 < x_size0) {
+            tma_load_2(&a_smem[fill_slot * 4096], x_packed_map, &full[fill_slot], k_tile * 64, m_tile * 64);
+          } else {
+            tma_load_2(&a_smem[fill_slot * 4096], x_packed_last_map, &full[fill_slot], k_tile * 64, x_size0 - rest - 1);
+          }
+          const int short_boxes = choice;
+          const int missing_bytes = 8064 - rest * 128;
+          if (0 < short_boxes) barrier_complete(&full[fill_slot], missing_bytes * short_boxes);
           tma_load_2(&b_smem[fill_slot * 4096], w_map, &full[fill_slot], n_tile * 64, k_tile * 64);
           if (fill_slot == 11) {
             fill_slot = 0;
@@ -300,13 +316,13 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
       fence_proxy_async();
       warp_sync();
       const int tile = bound * nth + cluster;
-      const int rest = tile % (n_tile_count * 32);
+      const int rest_2 = tile % (n_tile_count * 32);
       const int quotient_2 = tile / (n_tile_count * 32);
       const int bound_3 = max(1, m_tile_count - quotient_2 * 32);
       const int bound_4 = min(32, bound_3);
-      const int n_tile = rest / bound_4;
-      const int rest_2 = rest % bound_4;
-      const int m_tile = quotient_2 * 32 + rest_2;
+      const int n_tile = rest_2 / bound_4;
+      const int rest_3 = rest_2 % bound_4;
+      const int m_tile = quotient_2 * 32 + rest_3;
       if (lane == 0) {
         tma_store_2(out_map, &out_smem[store_slot * 4096 + warp * 1024], n_tile * 64, m_tile * 64 + warp * 16);
         tma_store_commit();
