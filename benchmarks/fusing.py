@@ -24,25 +24,25 @@ def narrow(x):
     return ops.cast(x, DataType.BFloat16)
 
 
-# Each takes the tensor, and a function that gives a new input: one like it, a row, a column or a wide one.
+# Each takes the tensor, and other inputs by name: one like it, two rows, a column and a wide one.
 BEFORE = {
     "": lambda x, new: x,
     "relu": lambda x, new: ops.relu(x),
     "gelu": lambda x, new: ops.gelu(x),
-    "scale": lambda x, new: x * new("row"),
-    "gate": lambda x, new: ops.silu(x) * new("like"),
-    "cast": lambda x, new: narrow(new("wide")),
-    "rms_norm": lambda x, new: ops.rms_norm(x, [x.shape[1]], new("row")),
-    "layer_norm": lambda x, new: ops.layer_norm(x, [x.shape[1]], new("row"), new("row")),
-    "softmax_gradient": lambda x, new: narrow(new("wide") - ops.exp(x - 4 - new("column")) * new("column")),
+    "scale": lambda x, new: x * new["row"],
+    "gate": lambda x, new: ops.silu(x) * new["like"],
+    "cast": lambda x, new: narrow(new["wide"]),
+    "rms_norm": lambda x, new: ops.rms_norm(x, [x.shape[1]], new["row"]),
+    "layer_norm": lambda x, new: ops.layer_norm(x, [x.shape[1]], new["row"], new["bias"]),
+    "softmax_gradient": lambda x, new: narrow(new["wide"] - ops.exp(x - 4 - new["column"]) * new["column"]),
 }
 AFTER = {
     "": lambda y, new: y,
-    "bias_gelu": lambda y, new: ops.gelu(y + new("row")),
-    "residual": lambda y, new: y + new("like"),
-    "column_sums": lambda y, new: (y, ops.sum(y * new("like"), 0, dtype=DataType.Float)),
+    "bias_gelu": lambda y, new: ops.gelu(y + new["row"]),
+    "residual": lambda y, new: y + new["like"],
+    "column_sums": lambda y, new: (y, ops.sum(y * new["like"], 0, dtype=DataType.Float)),
     "row_sums": lambda y, new: (y, ops.sum(y * y, 1, dtype=DataType.Float)),
-    "layer_norm": lambda y, new: ops.layer_norm(y + new("like"), [y.shape[1]]),
+    "layer_norm": lambda y, new: ops.layer_norm(y + new["like"], [y.shape[1]]),
     "softmax": lambda y, new: ops.softmax(y, 1),
     "logsumexp": lambda y, new: (y, ops.logsumexp(y, 1)),
 }
@@ -61,12 +61,7 @@ def draw(rng):
 
 
 def fused(before, product, after, x, w, other, early, late):
-    return AFTER[after](PRODUCTS[product](BEFORE[before](x, giving(early)), w, other), giving(late))
-
-
-def giving(inputs):
-    rows = iter(inputs["rows"])
-    return lambda kind: next(rows) if kind == "row" else inputs[kind]
+    return AFTER[after](PRODUCTS[product](BEFORE[before](x, early), w, other), late)
 
 
 def make_inputs(m, n, k, is_transposed):
@@ -74,8 +69,8 @@ def make_inputs(m, n, k, is_transposed):
         return randn(columns, rows, scale=scale).T if is_transposed else randn(rows, columns, scale=scale)
 
     def beside(width, is_transposed):
-        like, rows = matrix(m, width, is_transposed), [randn(width), randn(width)]
-        return {"like": like, "wide": like.float(), "rows": rows, "column": randn(m, 1).float()}
+        like, row, bias = matrix(m, width, is_transposed), randn(width), randn(width)
+        return {"like": like, "wide": like.float(), "row": row, "bias": bias, "column": randn(m, 1).float()}
 
     weights = (matrix(n, k, is_transposed, k**-0.5) for _ in range(2))
     return matrix(m, k, is_transposed), *weights, beside(k, is_transposed), beside(n, False)

@@ -146,7 +146,9 @@ class _Search:
                 own = self._segment_plan(use.graph, sizes.renamed(use.variables))
                 for step in self._placed(use, own, len(partition.temporary_bytes)):
                     is_whole = len(own.steps) == 1 and not own.temporary_bytes
-                    can_batch = is_whole and step.kernel.fusion.index_bits == 32
+                    can_batch = (
+                        is_whole and step.kernel.params is None and step.kernel.fusion.index_bits == 32
+                    )
                     alike.setdefault(step.kernel if can_batch else step, []).append(step)
                 workspaces.append([_in_variables(size, use.variables) for size in own.temporary_bytes])
             steps += map(_one_launch, alike.values())
@@ -263,16 +265,20 @@ class _Search:
         return self._plans[key]
 
     def _on_tensor_cores(self, graph: _Graph, sizes: SizeClass) -> Plan | None:
-        """A vector times packed weights as a product of one row, if one matmul's kernel can take it all."""
-        if graph.as_matrix_product is None or self._options.params is not None:
+        """A vector times packed weights as products of one row, if matmuls' kernels can take it all."""
+        if graph.as_matrix_product is None:
             return None
         fusion, rows = graph.as_matrix_product
         values: dict[Var, Expr] = {var: var for var in sizes} | {rows: ONE}
-        plan = self.plan(fusion, sizes.renamed(values))
-        if len(plan.steps) > 1:
+        try:
+            plan = self.plan(fusion, sizes.renamed(values))
+        except ScheduleError:  # the user's parameters are meant for other products
             return None
-        inputs, outputs = map(Input, range(len(fusion.inputs))), map(Output, range(len(fusion.outputs)))
-        return Plan((_moved(plan.steps[0], list(inputs), list(outputs), 0, values),))
+        if any(step.kernel.params is None for step in plan.steps):
+            return None
+        inputs, outputs = [*map(Input, range(len(fusion.inputs)))], [*map(Output, range(len(fusion.outputs)))]
+        steps = tuple(_moved(step, inputs, outputs, 0, values) for step in plan.steps)
+        return Plan(steps, tuple(_in_variables(size, values) for size in plan.temporary_bytes))
 
     def _joined(self, segment: Fusion, stages: Stages, sizes: SizeClass) -> Plan:
         """The kernels that make the first one's tables, that one, and those that finish its reductions."""

@@ -88,9 +88,11 @@ def _command(listing: Listing, inputs: Sequence[Argument], options: Options, arc
         if isinstance(name, str)
     }
     flags = [f"--arch={arch}", *[f"--sizes={','.join(sizes)}"] * bool(sizes)]
-    flags += [f"--fuse={options.fuse}"] * (options.fuse != "auto") + ["--allow-tf32"] * bool(
-        options.allow_tf32
-    )
+    flags += [f"--fuse={options.fuse}"] * (options.fuse != "auto")
+    if options.allow_tf32:
+        flags.append(
+            "--allow-tf32" if options.allow_tf32 is True else f"--allow-tf32-in={options.allow_tf32}"
+        )
     return f"tilefuse compile bug.fuse {' '.join(flags)}"
 
 

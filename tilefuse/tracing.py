@@ -20,6 +20,7 @@ from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.instance_checks import showing
+from tilefuse.fusion.ir.nodes import Purpose
 from tilefuse.fusion.ir.rewrite import Rewriter
 from tilefuse.fusion.ir.tensor import Strided, TensorView
 from tilefuse.fusion.ir.traverse import backward_slice
@@ -137,7 +138,9 @@ class Trace:
         options: Options,
     ) -> None:
         self.fusion = Fusion(identifier(source.name))
-        self.fusion.convolves_in_tf32 = options.allow_tf32 in (True, "conv")
+        self.fusion.convolves_in_tf32 = (
+            Purpose.Convolution in options.for_planner(keeps_names=True).allow_tf32
+        )
         self.size_variables: list[dict[int, Var]] = []
         self._stride_variables: list[dict[int, Var]] = []
         self.returned: list[TensorView] = []

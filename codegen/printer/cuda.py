@@ -18,7 +18,7 @@ from tilefuse.fusion.ir import scalars
 _CALLED = {
     *cuda_scalar.DEFINITIONS,
     *(name + suffix for name in (*scalars.FUNCTIONS, "fabs", "rint") for suffix in ("", "f")),
-    *("min", "max", "smem", "batch", "instance", "own_block"),
+    *("min", "max", "smem", "batch", "instance", "own_block", "first_block", "turns"),
 }
 
 

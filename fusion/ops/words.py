@@ -54,7 +54,7 @@ def unpack_words(words: TensorView, dtype: DataType) -> TensorView:
     """The weights [..., K] that `pack_words` has packed, converted to `dtype`."""
     if build.tensor(words).dtype is not DataType.Int32:
         raise error(f"the words must be Int32, as pack_words gives them, but they are {words.dtype.name}.")
-    build.require_kind(dtype, {Kind.Float, Kind.Integer})
+    build.require_kind(build.data_type(dtype), {Kind.Float, Kind.Integer})
     weights = _blocks(words, 4) * 32
     shape = [*build.extents(words)[:-1], weights]
     spread = build.view(View, words, shape, lambda *i: [*i[:-1], i[-1] // 32 * 4 + i[-1] % 8 // 2])

@@ -19,6 +19,7 @@ MAX_GRID_BLOCKS = 2**31 - 1  # in one row
 MAX_GRID_ROWS = 2**16 - 1
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS_PER_THREAD = 255
+SECTOR_BYTES = 32  # the least that memory moves. A smaller store makes the L2 merge it with what is there
 VECTOR_BYTES = 16  # the widest load or store, and the alignment that TMA needs
 TMA_MAX_BOX_SIDE = 256
 TMA_MAX_RANK = 5

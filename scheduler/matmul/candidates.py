@@ -19,6 +19,7 @@ _Tile: TypeAlias = tuple[int, int, int]
 _Shape: TypeAlias = tuple[_Tile, Sequence[_Tile]]  # a block's tile, and warp tiles in order of choice
 
 _SPLITS = (2, 3, 4, 6, 8, 16)
+SMALL_TILE = 112  # rows and columns, up to which a step is over in no time and had better be longer
 RASTER_ELEMENTS = 2048  # a wave of large tiles is then nearly square, and shares the most in the L2
 
 
@@ -38,7 +39,7 @@ def _depths(m: int, n: int, k: int, problem: Problem) -> list[int]:
         problem.operands.prologue is not None and min(m, n) <= 32
     ):  # narrow weights fill a row of 128 bytes only so
         return [4 * k, 2 * k, k]
-    longer = [2 * k] * (m + n <= 112 and not problem.mainloop.promotes)
+    longer = [2 * k] * (m + n <= SMALL_TILE and not problem.mainloop.promotes)
     return [*longer, k, *[k // 2] * (problem.operands.bits == 8)]
 
 

@@ -17,6 +17,7 @@ from tilefuse.fusion.index.expr import Expr, Var
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.target.atoms import MmaAtom
+from tilefuse.fusion.target.gpu import SECTOR_BYTES
 from tilefuse.scheduler.analysis.access import volume
 from tilefuse.scheduler.analysis.contraction import unfolded
 from tilefuse.scheduler.matmul.candidates import candidates
@@ -29,8 +30,6 @@ from tilefuse.scheduler.matmul.problem import Problem
 from tilefuse.scheduler.matmul.roles import Roles
 from tilefuse.scheduler.matmul.simt_cost import SimtModel
 from tilefuse.scheduler.matmul.tailored import can_tailor, tailored
-
-SECTOR_BYTES = 32  # a store of less makes the L2 merge it with what is there
 
 # How much faster a kernel must look to be chosen over a versatile one. Less is within the model's error, and
 # each new kernel has to be compiled.

@@ -14,7 +14,7 @@ from functools import lru_cache
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.schedule.tile_scheduler import FEWEST_STEPS
 from tilefuse.fusion.target.gpu import MAX_CLUSTER_BLOCKS, SMEM_RESERVED_BYTES_PER_BLOCK
-from tilefuse.scheduler.matmul.candidates import candidates
+from tilefuse.scheduler.matmul.candidates import SMALL_TILE, candidates
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.cost import LINE_BYTES, Extents
 from tilefuse.scheduler.matmul.params import MatmulParams
@@ -26,6 +26,7 @@ MOST_WAVES = 3  # with more, the table's tiles fill the card well enough
 PARTS = (1, 2, 4)
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (2, 4), (4, 2), (8, 1), (1, 8))
 TILES_OF_A_CLUSTER = 2  # that are worth scoring
+EPILOGUE_BYTES = 20 << 10  # of shared memory, for a warpgroup's staging and the barriers
 SHORT_LOOP = 4  # steps along K, up to which a tile's time is mostly waiting
 
 
@@ -68,7 +69,7 @@ def _filling(problem: Problem, e: Extents) -> Iterator[MatmulParams]:
         )
         for m, n in tiles[:TILES_OF_A_CLUSTER]:
             yield MatmulParams(
-                cta_tile=(m, n, depth * (2 if m + n <= 112 and not problem.mainloop.promotes else 1)),
+                cta_tile=(m, n, depth * (2 if m + n <= SMALL_TILE and not problem.mainloop.promotes else 1)),
                 cluster=cluster,
                 schedule="cooperative",
                 raster=1 if waves == 1 else None,  # which spares a division
@@ -108,7 +109,7 @@ def _crowding(problem: Problem, e: Extents) -> Iterator[MatmulParams]:
         return
     m, n = (min(rows, max(16, next_power_of_two(size))) for size in (e.m, e.n))
     for tile, blocks in itertools.product([(rows, n), (m, rows), (rows, 2 * rows), (2 * rows, n)], (2, 4)):
-        room = gpu.smem_bytes_per_block // blocks - SMEM_RESERVED_BYTES_PER_BLOCK - 20 * 1024
+        room = gpu.smem_bytes_per_block // blocks - SMEM_RESERVED_BYTES_PER_BLOCK - EPILOGUE_BYTES
         if (stages := min(6, room * 8 // (sum(tile) * depth * bits * problem.operands.products))) > 1:
             yield MatmulParams(
                 cta_tile=(*tile, depth),

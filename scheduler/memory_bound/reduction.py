@@ -18,7 +18,7 @@ from tilefuse.fusion.ir.traverse import backward_slice, is_load
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
 from tilefuse.fusion.schedule.primitives import recompute
-from tilefuse.fusion.target.gpu import WARP_THREADS
+from tilefuse.fusion.target.gpu import SECTOR_BYTES, WARP_THREADS
 from tilefuse.scheduler import steps
 from tilefuse.scheduler.analysis.access import Access, Reads, evaluate, is_transparent, source_of, volume
 from tilefuse.scheduler.analysis.row_space import row_space
@@ -31,7 +31,6 @@ from tilefuse.scheduler.steps import next_power_of_two
 MIN_THREADS = 128  # short rows share a block up to this size
 MAX_THREADS = 512  # which leaves each thread 128 registers
 COLUMN_SUM_THREADS = 256  # 8 warps, each of which reads 512 contiguous bytes
-SECTOR_BYTES = 32  # the least that memory delivers
 MIN_LANES = 8  # the threads that read one 128-byte line
 LOADS_IN_FLIGHT = 4  # vectors that a thread loads before it uses one
 # The registers that a thread spends on a held row: by preference, which leaves room for 1,024 threads on an

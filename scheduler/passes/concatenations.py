@@ -5,12 +5,16 @@ As a choice among its pieces a `cat` fuses with its readers, but each element th
 
 from __future__ import annotations
 
+import itertools
+
 from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Concatenation, Piece, function_of
+from tilefuse.fusion.ir.printer import definition
 from tilefuse.fusion.ir.rewrite import Rewriter, rewrite
 from tilefuse.fusion.ir.scalars import CONVERSIONS
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import beneath, is_load
+from tilefuse.fusion.ir.traverse import backward_slice, beneath, is_load
+from tilefuse.fusion.target.gpu import SECTOR_BYTES
 from tilefuse.scheduler.analysis.access import evaluate, innermost_axes, volume
 from tilefuse.scheduler.passes.sized import Sized
 from tilefuse.scheduler.plan import Options
@@ -19,7 +23,6 @@ from tilefuse.scheduler.sizes import SizeClass
 FEW_PIECES = 4  # a choice among these keeps up with memory
 MANY_PIECES = 16  # a choice among more is slow to compile, and slower than even partial stores
 CHOICES_OF_A_LAUNCH = 1 << 22  # elements times pieces that take as long as one more kernel
-SECTOR_BYTES = 32
 
 
 def form_concatenations(fusion: Fusion, options: Options) -> Fusion | Sized[tuple[TensorView, ...]]:
@@ -28,6 +31,7 @@ def form_concatenations(fusion: Fusion, options: Options) -> Fusion | Sized[tupl
     if not (found := {tv: pieces for tv, pieces in found.items() if _may_pay(tv, pieces)}):
         return fusion
     innermost = innermost_axes(fusion.tensors)
+    launches = {tv: len(set(map(_work, pieces))) for tv, pieces in found.items()}
 
     def is_worth_it(tv: TensorView, sizes: SizeClass) -> bool:
         count, dim = len(found[tv]), _dim(tv)
@@ -35,8 +39,8 @@ def form_concatenations(fusion: Fusion, options: Options) -> Fusion | Sized[tupl
         has_whole_sectors = (
             not is_innermost or evaluate(tv.extents[dim], sizes) * tv.dtype.bytes >= count * SECTOR_BYTES
         )
-        is_large = evaluate(volume(tv.axes), sizes) * count >= CHOICES_OF_A_LAUNCH
-        return count > MANY_PIECES or (has_whole_sectors and is_large)
+        is_large = evaluate(volume(tv.axes), sizes) * count >= CHOICES_OF_A_LAUNCH * launches[tv]
+        return (count > MANY_PIECES and launches[tv] <= FEW_PIECES) or (has_whole_sectors and is_large)
 
     def rule(new: Rewriter, tv: TensorView) -> TensorView:
         values = [new[piece] for piece in found[tv]]
@@ -47,6 +51,14 @@ def form_concatenations(fusion: Fusion, options: Options) -> Fusion | Sized[tupl
         lambda sizes: tuple(tv for tv in found if is_worth_it(tv, sizes)),
         lambda chosen: rewrite(fusion, rule, chosen.__contains__),
     )
+
+
+def _work(piece: TensorView) -> tuple[str, ...]:
+    """Equal for pieces that can share a launch, which needs the same offsets and constants."""
+    count = itertools.count()
+    steps = backward_slice([piece], lambda tv: bool(tv.reduction_axes) or next(count) > MANY_PIECES)
+    blank = dict.fromkeys((x for tv in steps for x in tv.operands), "")
+    return tuple(definition(tv, blank) for tv in steps)
 
 
 def _may_pay(tv: TensorView, pieces: list[TensorView]) -> bool:

@@ -14,7 +14,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
 
-from tilefuse.backend import decompositions, interpolation, support
+from tilefuse.backend import decompositions, interpolation, support, tf32
 from tilefuse.backend.cleanup import assign_in_place, clean, keep_assertions
 from tilefuse.backend.cuda_graphs import Boxed, Recorder
 from tilefuse.backend.flex import take_flex_attention
@@ -53,7 +53,7 @@ def compile_graph(
     """What `backend="tilefuse"` names. It also serves as `backend=compile_graph`."""
     if mode not in _MODES:
         raise InputError(f"mode={mode!r} is unknown. Use one of {', '.join(map(repr, _MODES))}.")
-    given = {"allow_tf32": _tf32_switches(), **_MODES[mode], **(options or {})}
+    given = {"allow_tf32": tf32.switches(), **_MODES[mode], **(options or {})}
     if unknown := [name for name in given if name not in _OPTIONS]:
         raise InputError(f"{unknown[0]!r} is not an option of the backend. Use {', '.join(_OPTIONS)}.")
     report = given.pop("report", None)
@@ -62,6 +62,8 @@ def compile_graph(
     if (wants_graphs := given.pop("cuda_graphs", False)) not in (True, False):
         raise InputError(f"cuda_graphs={wants_graphs!r} must be True or False.")
     chosen = Options().updated(given)
+    if "allow_tf32" not in (options or {}):
+        tf32.guard_switches(module)
     recorder = Recorder() if wants_graphs and chosen.device != "sim" else None
     _warn_if_on_host(example_inputs, chosen)
     name = _name()
@@ -84,13 +86,6 @@ def compile_graph(
         with suppress(Error):  # the first call raises it again, with a reproducer
             compiling.close()
     return compiled
-
-
-def _tf32_switches() -> bool | str:
-    """Where eager mode would use tf32. Without cuDNN, its convolutions are matmuls."""
-    in_matmuls, cudnn = torch.backends.cuda.matmul.fp32_precision == "tf32", torch.backends.cudnn
-    in_convolutions = cudnn.conv.fp32_precision == "tf32" if cudnn.enabled else in_matmuls
-    return in_matmuls if in_matmuls == in_convolutions else "matmul" if in_matmuls else "conv"
 
 
 def _name() -> str:

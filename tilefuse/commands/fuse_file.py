@@ -42,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether a matmul's kernel takes on gates, prologues and reductions (default: where it pays)",
     )
     parser.add_argument("--allow-tf32", action="store_true", help="let float32 products round their operands")
+    parser.add_argument(
+        "--allow-tf32-in", dest="allow_tf32", choices=("matmul", "conv"), help="only in those"
+    )
 
 
 def _sizes(text: str) -> list[tuple[str, int]]:

@@ -66,8 +66,7 @@ class State:
             if cache.value.cache_info().misses != misses:  # what it made is outside state from now on
                 self.volatile = cache.label
             self.derived(cache, _cache_state)
-        for table in (  # so that what the trace made and dropped is gone, and needs no guard
-            self._done,
+        for table in (
             self._caches,
             self._children,
             self._objects,
@@ -186,20 +185,11 @@ class State:
         if place in marks or step in own_marks or None in marks | own_marks:
             self._guards.require("False", label, owner.variable)
         if (node := self._children.get((owner.variable, step))) is not None:
-            return self._lasting(node) if node.value is value else self.find(value, label)
+            return node if node.value is value else self.find(value, label)
         node = Node(value, self._guards.bind(expression, label, owner.variable), label)
         self._children[owner.variable, step] = node
         self._guards.require(self._condition(node), label, node.variable)
-        return self._lasting(self._note(node))
-
-    def _lasting(self, node: Node) -> Node:
-        """Another node of the value, if this one's guards would end with an object that the trace drops."""
-        first = self._objects.get(id(node.value), node)
-        return (
-            first
-            if self._guards.is_lasting(first.variable) and not self._guards.is_lasting(node.variable)
-            else node
-        )
+        return self._note(node)
 
     def _condition(self, node: Node) -> str:
         """What must hold of the value itself. It keeps alive no object that may hold a user's data."""
@@ -373,7 +363,7 @@ class State:
         if isinstance(value, SimpleNamespace):  # its `==` and its `repr` are written in C
             self.reflect(node)
         elif libraries.is_unpredictable(value):
-            self._guards.require("False", node.label, node.variable)
+            self.volatile = node.label
         elif (read := libraries.hidden_state(value)) is not None:
             self.escape(self.derived(node, read))
 

@@ -76,3 +76,13 @@ def test_weights_that_are_repacked_into_words(device, arch, floats, rows, k):
 def test_what_words_cannot_hold(function, spec, message):
     with pytest.raises(tilefuse.DefinitionError, match=message):
         tilefuse.jit(function).compile(tilefuse.TensorSpec(*spec), arch="sm_90a")
+
+
+@pytest.mark.parametrize("widths", [(1024, 512, 256), (4096, 4096, 4096)])
+def test_one_row_times_three_matrices_runs_on_the_tensor_cores(widths):
+    x, weights = (
+        tilefuse.TensorSpec((1, 4096), DataType.BFloat16),
+        [tilefuse.TensorSpec((n, 4096), DataType.Int4) for n in widths],
+    )
+    program = tilefuse.jit(lambda x, ws: [x @ w.to(x.dtype).T for w in ws]).compile(x, weights, arch="sm_90a")
+    assert all("_gemm_" in kernel.name for kernel in program.kernels)

@@ -551,3 +551,13 @@ def test_max_autotune_tunes_and_replays():
         for batch in (64, 64, 64, 72, 72, 72):
             x = torch.randn(batch, 256, device="cuda").half()
             close(fast(x), layer(x).relu() / batch, atol=1e-4, rtol=1e-2)
+
+
+def test_convolutions_follow_cudnns_switch_for_tf32_when_it_changes(device):
+    x, w = (torch.randn(shape).to(place(device)) for shape in [(1, 32, 6, 6), (32, 32, 3, 3)])
+    fast, _ = compiled(lambda x, w: torch.conv2d(x, w), device)
+    errors = []
+    for is_allowed in (True, False, True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=is_allowed):
+            errors.append((fast(x, w) - torch.conv2d(x.double(), w.double())).abs().max() > 1e-3)
+    assert errors == [True, False, True]

@@ -499,18 +499,7 @@ def test_a_scheduler_and_an_optimizer_beside_the_function():
     assert seen == [8, 8, 4, 4] and len(traces) == 2
 
 
-def test_a_closure_that_the_trace_makes_and_drops_is_no_outside_state(caplog):
-    def adding(values):
-        rest = iter(values)
-        return lambda x: x + next(rest)
-
-    function, x = jit(lambda x, y: adding([y])(x)), np.ones(4, np.float32)
-    with caplog.at_level("INFO", "tilefuse"):
-        results = [function(x, x * n)[0] for n in range(3)]
-    assert results == [1, 2, 3] and caplog.text.count("tracing, because") == 1
-
-
-def test_outside_state_that_such_a_closure_reads_is_guarded():
+def test_outside_state_is_guarded_in_a_closure_that_the_trace_makes():
     def adding(values, counter):
         return lambda x: x + values[0] + (next(counter) if values[1] else 0)
 
@@ -521,3 +510,30 @@ def test_outside_state_that_such_a_closure_reads_is_guarded():
     results.append(function(x)[0])
     values[1] = True
     assert [*results, function(x)[0], function(x)[0]] == [1, 2, 2, 3]
+
+
+def test_an_attribute_that_a_method_reads_in_a_lambda_is_guarded():
+    class Model:
+        def forward(self, x):
+            def scaled(y):
+                return y * self.scale
+
+            return scaled(x)
+
+    model, results = Model(), []
+    function = jit(lambda x: model.forward(x))
+    for model.scale in (1.0, 2.0, 3.0):
+        results.append(function(np.ones(4, np.float32))[0])
+    assert results == [1, 2, 3]
+
+
+def test_a_list_is_guarded_in_the_packed_arguments_of_a_closure():
+    def adding(*arguments):
+        return lambda x: x + arguments[1](arguments[0])
+
+    values, results = [], []
+    function = jit(lambda x: adding(values, sum)(x))
+    for _ in range(3):
+        values.append(1.0)
+        results.append(function(np.zeros(4, np.float32))[0])
+    assert results == [1, 2, 3]

@@ -78,3 +78,17 @@ def test_uses_that_depend_on_each_other_stay_apart(device):
         return x
 
     assert "one launch" not in check(chain, integers(12, 12), device=device).explain()
+
+
+def test_pieces_that_would_each_take_a_launch_stay_one_choice(device):
+    program = check(
+        lambda x: ops.stack([x[:, n : n + 16] for n in range(24)], 1), integers(8, 80), device=device
+    )
+    assert len(program.kernels) == 1
+
+
+def test_arguments_may_have_the_names_of_a_batch(device):
+    def scaled(turns, first_block, batch):
+        return turns * 2, first_block * 2, batch * 2
+
+    assert check(scaled, *(integers(8 * n) for n in (1, 2, 3)), device=device, kernels=1).kernels[0].cubin
