@@ -39,7 +39,7 @@ def test_a_vector_times_two_matrices(device, arch, kind, name, floats, n, k):
     dtype = TYPES[floats].numpy
     gate, up, scale = values((n, k), name), values((n, k), name, 1), normal((n, k // 32), dtype)
     inputs = integers((k,), dtype), gate, up, scale, normal((n,), np.float32)
-    program = tilefuse.jit(layer, device=device, arch=arch).compile(*inputs)
+    program = tilefuse.jit(layer, device=device, arch=arch, fuse="always").compile(*inputs)
     assert [kind in kernel.name for kernel in program.kernels] == [True]
     first, second = (rounded_weights(w, scale) @ wide(inputs[0]) for w in (gate, up))
     assert_close(program(*inputs), (np.maximum(first + inputs[-1], 0) * second)[None])
