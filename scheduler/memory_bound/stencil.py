@@ -90,11 +90,20 @@ class StencilScheduler(Scheduler[StencilTiling]):
             for tv in stencil.loads
         )
 
+    def _inner_spans(self) -> dict[int, int]:
+        """Threads lie along the inner axis, so a tile there spreads their stores.
+
+        A pair still pays if no other axis slides: a thread would otherwise find its place for one result.
+        """
+        if any(slide.position and slide.tap for slide in self._stencil.slides if slide is not self._inner):
+            return {1: self._inner.taps}
+        return {1: self._inner.taps} | {side: span for side, span in _spans(self._inner).items() if side == 2}
+
     @cached_property
     def _tilings(self) -> dict[StencilTiling, float]:
         """The tilings that fit, each with the loads that it issues for one position of one channel."""
         stencil = self._stencil
-        spans = [{1: slide.taps} if slide is self._inner else _spans(slide) for slide in stencil.slides]
+        spans = [self._inner_spans() if slide is self._inner else _spans(slide) for slide in stencil.slides]
         widest, found = self._widest(), {}
         for width in (widest >> shift for shift in range(widest.bit_length())):
             for sides in itertools.product(*spans):

@@ -40,6 +40,14 @@ def test_depthwise_channels_first(device, kind):
     DEPTHWISE["strided"].check(kind, device, np.float32, [np.ascontiguousarray] * 2)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_thread_takes_a_pair_of_positions_where_only_the_inner_axis_slides(device, kind, stride):
+    conv = depthwise(5, (20,), (4,), padding=3, stride=stride)
+    program = conv.check(kind, device, np.float16, [np.ascontiguousarray] * 2)
+    assert kind != "fprop" or program.kernels[0].name.endswith("_window_f16_2_v1")
+
+
 def test_a_thread_loads_its_patch_once_and_in_vectors():
     conv = depthwise(32, (16, 16), (3, 3), padding=1)
     with observe() as reports:
