@@ -86,7 +86,8 @@ def test_cell(device, pair, arch, instruction, operation, copies, turn):
     adds_splits = any(re.search(r"_parallel\d", kernel.name) for kernel in program.kernels)
     *before, kernel = program.kernels[: -1 if adds_splits else None]
     assert str(len(before)) in copies.split("-")
-    if named := re.match(r"`(.*)` (k\d+)", instruction):
-        assert re.search(rf"\b{named[1]}[a-z_.]*\.m\d+n\d+{named[2]}\.", kernel.cuda_code)
+    if named := re.match(r"`(.*?)` (k\d+)", instruction):
+        mnemonic = (re.search(rf"and `([\w.]+)` for `{operation}`", instruction) or named)[1]
+        assert re.search(rf"\b{mnemonic}[a-z_.]*\.m\d+n\d+{named[2]}\.", kernel.cuda_code)
     else:
         assert "_fma_" in kernel.name

@@ -54,7 +54,6 @@ HOPPER = [
     tile(128, 128, schedule="cooperative", split_k_mode="stream"),
     tile(128, 64, schedule="pingpong", cluster=(1, 2), split_k=7, split_k_mode="parallel"),
     tile(64, 128, schedule="pingpong", cluster=(2, 1), split_k_mode="stream"),
-    tile(64, 40, schedule="cooperative", cluster=(1, 8), split_k=1),
     tile(128, 64, schedule="cooperative", split_k=4, split_k_mode="cluster"),
     tile(48, 64, schedule="cooperative", cluster=(1, 2), split_k=3, split_k_mode="cluster"),
 ]
@@ -74,6 +73,13 @@ CASES = [("sm_90a", p) for p in HOPPER] + [("sm_80", p) for p in AMPERE]
 @pytest.mark.parametrize(("arch", "params"), CASES, ids=lambda value: str(value).replace(" ", ""))
 def test_parameters(device, arch, params, orders):
     assert_compiles_cleanly(check(params, device, arch, orders=orders).kernels[0])
+
+
+def test_a_tile_in_steps_of_8_needs_operands_that_are_contiguous_along_k(device):
+    params = tile(64, 40, schedule="cooperative", cluster=(1, 8), split_k=1)
+    assert_compiles_cleanly(check(params, device, "sm_90a").kernels[0])
+    with pytest.raises(tilefuse.ScheduleError, match="a multiple of 16, not 40"):
+        check(params, device, "sm_90a", orders=((1, 0), (1, 0)))
 
 
 @pytest.mark.parametrize("arch", ARCHS)

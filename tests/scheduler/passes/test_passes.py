@@ -81,7 +81,7 @@ CASES = {
         lambda f: not any(extent.vars for extent in f.inputs[1].extents),
     ),
     "form_concatenations": (
-        lambda x: ops.cat([x + n for n in range(20)], 1),
+        lambda x: ops.cat([x + n % 3 for n in range(20)], 1),
         [X],
         lambda f: count(f, nodes.Concatenation) == 1 and not count(f, nodes.Pointwise, "where"),
     ),
