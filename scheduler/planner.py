@@ -255,13 +255,13 @@ class _Search:
         def with_params(params: MatmulParams | None) -> Plan:
             return self._joined(graph.fusion, graph.kernels.stages(sizes, params), sizes)
 
-        if (key := (graph, sizes.key)) not in self._plans and (plan := self._on_tensor_cores(graph, sizes)):
-            self._plans[key] = plan
-        if key not in self._plans:
-            params = self._options.params
+        def chosen() -> Plan:
             if self._chooser is not None and (candidates := graph.kernels.scheduler(sizes).candidates(sizes)):
-                params = self._chooser(Tunable(graph.fusion, sizes, candidates, with_params))
-            self._plans[key] = with_params(params)
+                return with_params(self._chooser(Tunable(graph.fusion, sizes, candidates, with_params)))
+            return with_params(self._options.params)
+
+        if (key := (graph, sizes.key)) not in self._plans:
+            self._plans[key] = self._on_tensor_cores(graph, sizes) or chosen()
         return self._plans[key]
 
     def _on_tensor_cores(self, graph: _Graph, sizes: SizeClass) -> Plan | None:

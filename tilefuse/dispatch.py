@@ -118,11 +118,7 @@ class Dispatcher:
         self._lock = threading.RLock()  # over all but the warm path, which only reads `_prepared`
         self._prepared: PreparedCalls[_Prepared] = PreparedCalls()
         self._neighbours: dict[tuple[Any, ...], overlap.Neighbours] = {}
-        self._traces = Traces(
-            source,
-            partial(Trace, options=options),
-            self._prepared.forget,
-        )
+        self._traces = Traces(source, partial(Trace, options=options), self._prepared.forget)
         self._compilers: MutableMapping[Trace, dict[tuple[Fusion, Target], Compiler]] = (
             weakref.WeakKeyDictionary()
         )

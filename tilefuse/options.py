@@ -63,10 +63,14 @@ class Options:
             raise TypeError(f"{unknown[0]!r} is not an option. The options are {', '.join(NAMES)}.")
         return dataclasses.replace(self, **changes) if changes else self
 
+    @property
+    def tf32_purposes(self) -> tuple[Purpose, ...]:
+        return _TF32[self.allow_tf32]
+
     def for_planner(self, *, keeps_names: bool) -> plan.Options:
         forms_chains = self.fuse != "never" and self.schedule is None
         return plan.Options(
-            self.params, self.schedule, self.fuse, forms_chains, _TF32[self.allow_tf32], keeps_names
+            self.params, self.schedule, self.fuse, forms_chains, self.tf32_purposes, keeps_names
         )
 
 

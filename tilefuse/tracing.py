@@ -138,9 +138,7 @@ class Trace:
         options: Options,
     ) -> None:
         self.fusion = Fusion(identifier(source.name))
-        self.fusion.convolves_in_tf32 = (
-            Purpose.Convolution in options.for_planner(keeps_names=True).allow_tf32
-        )
+        self.fusion.convolves_in_tf32 = Purpose.Convolution in options.tf32_purposes
         self.size_variables: list[dict[int, Var]] = []
         self._stride_variables: list[dict[int, Var]] = []
         self.returned: list[TensorView] = []

@@ -27,6 +27,10 @@ def _either(given: T | None, default: Sequence[T]) -> Sequence[T]:
     return default if given is None else [given]
 
 
+def takes_longer_steps(m: int, n: int, problem: Problem) -> bool:
+    return m + n <= SMALL_TILE and not problem.mainloop.promotes
+
+
 def _depths(m: int, n: int, k: int, problem: Problem) -> list[int]:
     """The depths along K to try for a tile.
 
@@ -39,7 +43,7 @@ def _depths(m: int, n: int, k: int, problem: Problem) -> list[int]:
         problem.operands.prologue is not None and min(m, n) <= 32
     ):  # narrow weights fill a row of 128 bytes only so
         return [4 * k, 2 * k, k]
-    longer = [2 * k] * (m + n <= SMALL_TILE and not problem.mainloop.promotes)
+    longer = [2 * k] * takes_longer_steps(m, n, problem)
     return [*longer, k, *[k // 2] * (problem.operands.bits == 8)]
 
 

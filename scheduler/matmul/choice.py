@@ -62,9 +62,7 @@ class _Chooser:
             raise ScheduleError(f"A cluster holds rows of at most {LONGEST_ROW}. Use fuse='never'.")
         self.model = _model(problem_of(roles), params)
         kinds = ((c.joint_tile, c.schedule, c.cluster, c.split_k_mode) for c in self.model.configs)
-        self.handicap = np.array(
-            [1 if kind in self.model.problem.tiles.versatile else WORTH_A_COMPILE for kind in kinds]
-        )
+        self.is_versatile = np.array([kind in self.model.problem.tiles.versatile for kind in kinds])
         self.has_variable_rows = bool(volume(roles.side_axes[0]).vars)
         self.operand_pitches = _pitches_bytes(tuple(roles.loaded))
         self.output_pitches = _pitches_bytes(tuple(output.tv for output in roles.outputs))
@@ -90,7 +88,14 @@ class _Chooser:
 
 @lru_cache(maxsize=256)
 def _model(problem: Problem, params: MatmulParams) -> Model | SimtModel:
-    return (SimtModel if problem.atom.is_simt else Model)(candidates(problem, params))
+    return _model_of(candidates(problem, params))
+
+
+def _model_of(configs: tuple[Config, ...]) -> Model | SimtModel:
+    return (SimtModel if configs[0].atom.is_simt else Model)(configs)
+
+
+_extra_model = lru_cache(maxsize=64)(_model_of)
 
 
 class Ranking:
@@ -124,8 +129,8 @@ def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -
     more = model.finely_split(alike[-1]) if params.split_k is None and params.split_k_mode is None else []
     more += tailored(model.problem, alike[-1], fills=fits_rows) if may_tailor else []
     models = [model, *([_extra_model(tuple(more))] if more else [])]
-    handicap = np.concatenate([chooser.handicap, np.full(len(more), WORTH_A_COMPILE)])
-    handicap = np.where(handicap > 1, TAILORING if may_tailor and fits_rows else WORTH_A_COMPILE, 1)
+    is_versatile = np.concatenate([chooser.is_versatile, np.full(len(more), False)])
+    handicap = np.where(is_versatile, 1, TAILORING if may_tailor and fits_rows else WORTH_A_COMPILE)
     handicap = handicap * np.where(np.concatenate([each.is_wasteful(extents) for each in models]), 1000, 1)
     times = {e: np.concatenate([each.microseconds(e) for each in models]) for e in {extents, *alike}}
     scores, configs = np.mean([np.log(times[e] * handicap) for e in alike], 0), [*model.configs, *more]
@@ -139,8 +144,3 @@ def _class_of(extents: Extents) -> list[Extents]:
     place = bisect.bisect_left(ROW_CLASSES, extents.m)
     low, high = ROW_CLASSES[place - 1 : place + 1]
     return [replace(extents, m=m) for m in ((3 * low + high) // 4 + 1, (low + high) // 2, high, high)]
-
-
-@lru_cache(maxsize=64)
-def _extra_model(configs: tuple[Config, ...]) -> Model | SimtModel:
-    return (SimtModel if configs[0].atom.is_simt else Model)(configs)

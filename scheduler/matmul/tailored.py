@@ -14,7 +14,7 @@ from functools import lru_cache
 from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.schedule.tile_scheduler import FEWEST_STEPS
 from tilefuse.fusion.target.gpu import MAX_CLUSTER_BLOCKS, SMEM_RESERVED_BYTES_PER_BLOCK
-from tilefuse.scheduler.matmul.candidates import SMALL_TILE, candidates
+from tilefuse.scheduler.matmul.candidates import candidates, takes_longer_steps
 from tilefuse.scheduler.matmul.config import Config
 from tilefuse.scheduler.matmul.cost import LINE_BYTES, Extents
 from tilefuse.scheduler.matmul.params import MatmulParams
@@ -69,7 +69,7 @@ def _filling(problem: Problem, e: Extents) -> Iterator[MatmulParams]:
         )
         for m, n in tiles[:TILES_OF_A_CLUSTER]:
             yield MatmulParams(
-                cta_tile=(m, n, depth * (2 if m + n <= SMALL_TILE and not problem.mainloop.promotes else 1)),
+                cta_tile=(m, n, depth * (2 if takes_longer_steps(m, n, problem) else 1)),
                 cluster=cluster,
                 schedule="cooperative",
                 raster=1 if waves == 1 else None,  # which spares a division

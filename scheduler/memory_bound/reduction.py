@@ -110,22 +110,25 @@ class ReductionAnalysis:
                 found.setdefault(tv, []).append(root)
         return found
 
-    def lone_stream(self) -> TensorView | None:
-        """The only load that differs from row to row, if cp.async can copy its rows in our vectors."""
-        reads, axes = self.reads(self.passes), [*self.rows, *self.columns]
-        loads = [
+    def _own_loads(self, reads: Reads) -> list[TensorView]:
+        """The loads that walk a row and, unlike a weight, differ from row to row."""
+        rows = self.rows or self.columns
+        return [
             tv
             for tv in reads.loads()
-            if self.varies_along(tv, reads, self.rows) and self.varies_along(tv, reads, self.columns)
+            if self.varies_along(tv, reads, self.columns) and self.varies_along(tv, reads, rows)
         ]
-        if len(loads) != 1 or len(self.columns) != 1 or reads.only_element(load := loads[0]) is None:
+
+    def lone_stream(self) -> TensorView | None:
+        """The only load of a row's own, if cp.async can copy its rows in our vectors."""
+        reads, axes = self.reads(self.passes), [*self.rows, *self.columns]
+        loads, accesses = self._own_loads(reads), reads.loads()
+        if len(loads) != 1 or len(self.columns) != 1 or len(accesses) > steps.MAX_CACHED_LOADS:
             return None
-        if len(reads.loads()) > steps.MAX_CACHED_LOADS:
+        (load,) = loads
+        if reads.only_element(load) is None or accesses[load].contiguous_axis(axes) is not self.columns[0]:
             return None
-        access = reads.loads()[load]
-        is_aligned = access.contiguous_axis(axes) is self.columns[0] and (
-            steps.run_width(access, axes, self.columns) >= self.width
-        )
+        is_aligned = steps.run_width(accesses[load], axes, self.columns) >= self.width
         return load if is_aligned and self.width * load.dtype.bits >= 32 else None
 
     def shared_values(self, reads: Reads) -> list[TensorView]:
@@ -148,13 +151,7 @@ class ReductionAnalysis:
 
     def _registers_per_element(self, reads: Reads) -> int:
         """Estimates the registers of a held row. A shared value mostly replaces what it is computed from."""
-        rows = self.rows or self.columns
-        loads = [
-            tv
-            for tv in reads.loads()
-            if self.varies_along(tv, reads, self.columns) and self.varies_along(tv, reads, rows)
-        ]
-        loaded_bytes = sum(max(tv.dtype.bytes, 4 // self.width) for tv in loads)
+        loaded_bytes = sum(max(tv.dtype.bytes, 4 // self.width) for tv in self._own_loads(reads))
         computed_bytes = sum(max(tv.dtype.bytes, 4) for tv in self.shared_values(reads))
         return max(1, -(-max(loaded_bytes, computed_bytes) // 4))
 

@@ -51,8 +51,7 @@ PASSES: tuple[Pass, ...] = (
     form_concatenations,  # a choice among a cat's many pieces -> memory that each is written to
 )
 # The planner then runs `split_long_reductions` and `with_a_row_axis` while it searches. Extraction applies
-# `sink_into_prologue` to an operand,
-# and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,
+# `sink_into_prologue` to an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,
 # `split_k_in_parallel` and `separate_sums`. The chain scheduler runs `pad_columns` or `split_columns`,
 # `tabulate_masks` and `make_online`.
 

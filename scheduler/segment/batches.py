@@ -86,25 +86,15 @@ def _of_any_size(draft: Draft) -> Draft | None:
     full = [tv for tv in old.tensors if volume(tv.axes) != 1]
     is_elementwise = all(
         tv.memory
-        or not tv.axes + tv.operands
-        or isinstance(tv.definition, Pointwise | Constant)
+        or isinstance(tv.definition, Pointwise | Constant | None)
         or (is_plain_view(tv) and volume(tv.operands[0].axes) == 1)
         for tv in old.tensors
     )
-    is_sized = any(
-        tv.definition and not tv.operands and not isinstance(tv.definition, Constant) for tv in old.tensors
-    )
-    if (
-        not is_elementwise
-        or is_sized
-        or not full
-        or any(tv.extents != first.extents for tv in (*full, *old.outputs))
-    ):
+    if not is_elementwise or not full or any(tv.extents != first.extents for tv in (*full, *old.outputs)):
         return None
     layouts = {tv: tv.memory for tv in full if tv.memory}
-    runs: list[
-        tuple[Expr, dict[TensorView, Expr]]
-    ] = []  # an extent and each tensor's stride, innermost first
+    # An extent and each tensor's stride, innermost first.
+    runs: list[tuple[Expr, dict[TensorView, Expr]]] = []
     for d in (d for d in reversed(layouts[first].order) if first.extents[d] != 1):
         strides = {tv: memory.strides[d] for tv, memory in layouts.items()}
         if runs and all(strides[tv] == runs[-1][0] * inner for tv, inner in runs[-1][1].items()):
