@@ -13,6 +13,7 @@ from kernels import (
     integers,
     normal,
     opcode_of,
+    runnable,
     stored,
     wide,
 )
@@ -123,7 +124,7 @@ def parameters(draw, arch):
         ("serial", 7),
         ("parallel", 3),
         ("stream", 1),
-        ("cluster" if arch == "sm_90a" else "serial", 2),
+        ("cluster" if arch == "sm_90a" and schedule != "pingpong" else "serial", 2),
     )
     return MatmulParams(
         cta_tile=tuple(side * count for side, count in zip(warp, counts, strict=True)),
@@ -139,7 +140,7 @@ def parameters(draw, arch):
     )
 
 
-@pytest.mark.parametrize("arch", dict.fromkeys([*ARCHS, "sm_100a", "sm_120"]))
+@pytest.mark.parametrize("arch", dict.fromkeys([*ARCHS, runnable("sm_100a"), runnable("sm_120")]))
 @settings(max_examples=12)
 @given(data=st.data())
 def test_random_sizes_layouts_and_parameters(device, arch, data):

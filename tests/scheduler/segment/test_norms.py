@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fusing import compiled, on_both_archs, run
-from kernels import ARCHS, BF16, assert_compiles_cleanly, normal
+from kernels import ARCHS, BF16, assert_compiles_cleanly, normal, wide
 
 from tilefuse import DataType, MatmulParams, ops
 
@@ -54,7 +54,16 @@ def test_a_norm_is_part_of_the_epilogue_however_it_is_spelled(name, arch, device
 @pytest.mark.parametrize("n", [3, 77, 1024])
 def test_rows_of_any_length_up_to_1024(n, arch, device):
     has_no_room = n == 1024 and arch.startswith("sm_12")
-    run(residual_layer_norm, *inputs(n, m=19), device=device, arch=arch, kernels=1 + has_no_room)
+    cut = {"kernels": 2, "compare": rounded_terms} if has_no_room else {}
+    run(residual_layer_norm, *inputs(n, m=19), device=device, arch=arch, **cut)
+
+
+def rounded_terms(got, expected):
+    """A cut rounds the norm's operand. That error remains where the bias cancels the rest."""
+    eps = 2**-7
+    np.testing.assert_allclose(
+        wide(got), wide(expected), rtol=2 * eps, atol=eps / 2 * abs(wide(expected)).max()
+    )
 
 
 @pytest.mark.parametrize(
