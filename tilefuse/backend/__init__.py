@@ -141,7 +141,10 @@ def _trace(
     take_linear_losses(module, device_type)
     progress.update("tracing with AOTAutograd")
     # Left to the first backward pass, that graph would be compiled on a thread that Ctrl-C does not reach.
-    config = torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)
+    # A gradient mostly has its output's strides. AOTAutograd copies one that has others than it guessed.
+    config = torch._functorch.config.patch(
+        force_non_lazy_backward_lowering=True, donated_buffer=False, guess_tangent_strides_as_outputs=True
+    )
     with config, taking_sdpa(module, device_type):
         return compiler(module, inputs), traced
 

@@ -63,6 +63,16 @@ def test_an_overload_with_other_arguments_is_left_with_the_cause():
     assert "addmm() takes 3 positional arguments" in support.obstacle(node, "cpu")
 
 
+def test_a_gradient_with_its_output_s_strides_is_not_copied(device, randn):
+    images = [randn(2, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_() for _ in range(2)]
+    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=False):  # PyTorch 2.11's default
+        stacked = compiled(lambda *xs: torch.stack(xs), device)[0](*images)
+    gradient = torch.randn_like(stacked)
+    parts = torch.autograd.grad(stacked, images, gradient)
+    assert not gradient.is_contiguous()
+    assert [part.data_ptr() for part in parts] == [part.data_ptr() for part in gradient]
+
+
 def test_results_have_the_strides_and_aliases_of_eager_mode(device, randn):
     def function(x, total):
         y = x.t() * 2
