@@ -3,7 +3,8 @@
 python -m benchmarks.fit_cost_model measure times.csv     # on a Hopper GPU
 python -m benchmarks.fit_cost_model fit times.csv         # anywhere, with SciPy; prints the constants
 
-With --serving, both are for the second set of constants, which products of few rows get.
+With --serving, both are for the second set of constants, which products of few rows get. `measure`
+appends to its file, so one fit can cover several cards.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import numpy as np
 import tilefuse
 from benchmarks.shapes import random_shape, serving_shape
 from tilefuse import DataType, MatmulParams, TensorSpec, ops
-from tilefuse.fusion.target.costs import SERVING_ROWS, Costs, FittedMmaCosts
+from tilefuse.fusion.target.costs import SERVING_ROWS, Costs
 from tilefuse.fusion.target.gpu import typical_gpu
 from tilefuse.runtime import driver
 from tilefuse.scheduler.matmul.candidates import candidates
@@ -178,12 +179,16 @@ def fit(args):
     from scipy.optimize import least_squares
 
     before = Costs().serving if args.serving else Costs().fitted
-    samples, start = Samples(args.file, args.serving), np.log(dataclasses.astuple(before))
-    pull = np.array([4 if field.name in SPARSE else 0.2 for field in dataclasses.fields(FittedMmaCosts)])
+    used = {name: value for name, value in dataclasses.asdict(before).items() if value}
+    samples, start = Samples(args.file, args.serving), np.log(list(used.values()))
+    pull = np.array([4 if name in SPARSE else 0.2 for name in used])
     behind = samples.times / samples.least(samples.times)
 
+    def costs(logs):
+        return dataclasses.replace(before, **dict(zip(used, np.exp(logs), strict=True)))
+
     def residuals(logs):
-        error = np.log(samples.estimates(FittedMmaCosts(*np.exp(logs))) / samples.times)
+        error = np.log(samples.estimates(costs(logs)) / samples.times)
         weight = behind**-2  # what counts is the order of the fast candidates
         mean = samples.mean(error, weight**2)
         optimism = np.where(
@@ -191,7 +196,7 @@ def fit(args):
         )  # a kernel that looks too fast gets chosen
         return np.concatenate([weight * optimism * (error - mean), 0.15 * mean, pull * (logs - start)])
 
-    fitted = FittedMmaCosts(*np.exp(least_squares(residuals, start, loss="soft_l1", f_scale=0.08).x))
+    fitted = costs(least_squares(residuals, start, loss="soft_l1", f_scale=0.08).x)
     for label, constants in (("before", before), ("after", fitted)):
         estimates = samples.estimates(constants)
         losses = behind[estimates == samples.least(estimates)] - 1

@@ -10,7 +10,7 @@ class FittedMmaCosts:
     """The tensor-core constants that `benchmarks/fit_cost_model.py` fits.
 
     Each is in microseconds, for one unit of what its comment names. 16-bit operands are the unit of MMA work.
-    The defaults are for large products, which run at the power limit.
+    The defaults are for large products, which run at the power limit. A term at 0 is left out of their fit.
     """
 
     start: float = 2.29  # kernel
@@ -21,6 +21,7 @@ class FittedMmaCosts:
     smem: float = 0.00623  # KiB that the tensor cores read from shared memory
     feed: float = 0.00416  # KiB that one SM receives
     step: float = 0.13  # iteration of the main loop with two boxes, at least
+    depth: float = 0  # more for each cache line of its depth, since its MMAs wait for each other
     latency: float = 1.59  # trip to memory, which a pipeline's stages share
     overhang: float = 0.0022  # row of a box past the tensor's edge, which TMA fills slowly
     stall: float = 0.00039  # row of a box past the edge, where memory sets the pace
@@ -30,6 +31,7 @@ class FittedMmaCosts:
     share: float = 1.75  # exchange of partial sums
     cluster_share: float = 0.0499  # the same within a cluster
     second_kernel: float = 3.27  # kernel that adds up partial sums
+    parts: float = 0.143  # MiB of those sums, written and read again
     gather: float = 0.0132  # KiB of partial sums that one SM moves
     l2: float = 0.0714  # MiB from the L2
     power_mma: float = 0.0161  # 2^20 multiply-adds on each SM, at the power limit
@@ -40,6 +42,8 @@ class FittedMmaCosts:
     power_memory: float = 0.964  # the same at the power limit
     idle: float = 0.442  # more of that time if no SM loaded; fewer SMs keep fewer bytes in flight
     idle_tail: float = 0.01  # the same for the last of several waves
+    rivals: float = 0  # the same if several tiles ask for the same columns of B
+    rival_clusters: float = 0  # the slowdown for each doubling of those tiles, if they are clusters
     odd_columns: float = 1.02  # the slowdown of a wgmma whose width is an odd multiple of 8
     multicast: float = 1.0  # the slowdown of blocks that share their loads
     skipped_rows: float = 1.0  # of `overhang`, where TMA skips them. A ragged tile also unbalances long runs
@@ -57,7 +61,7 @@ class FittedMmaCosts:
 
         The power limit is known only for an H200. It is taken to allow as much more as the instruction does.
         """
-        in_cycles = ("smem", "feed", "step", "overhang", "tile", "store", "arithmetic", "gather")
+        in_cycles = ("smem", "feed", "step", "depth", "overhang", "tile", "store", "arithmetic", "gather")
         return replace(
             self,
             **{name: getattr(self, name) * cycle_ratio for name in in_cycles},
@@ -68,46 +72,51 @@ class FittedMmaCosts:
         )
 
 
-# A second fit, for a server's products. Their loads and their waits set the pace, and seldom the power.
+# A second fit, for a server's products, on an H100 and an H200 together. Their loads and their waits set the
+# pace, and seldom the power.
 SERVING_ROWS = 1024
 _SERVING = FittedMmaCosts(
-    start=1.7,
-    cluster_start=0.00532,
-    idle_consumer=0.137,
-    stream_start=0.744,
-    mma=0.348,
-    smem=0.00331,
-    feed=0.00845,
-    step=0.159,
-    latency=1.07,
-    overhang=0.00174,
-    stall=0.000562,
-    tile=0.566,
-    store=0.0118,
+    start=1.74,
+    cluster_start=0.0068,
+    idle_consumer=0.107,
+    stream_start=0.86,
+    mma=0.296,
+    smem=0.00413,
+    feed=0.00408,
+    step=0.0674,
+    depth=0.0765,
+    latency=0.914,
+    overhang=0.00206,
+    stall=0.000588,
+    tile=0.542,
+    store=0.00853,
     arithmetic=0.0103,
-    share=0.227,
-    cluster_share=0.00593,
-    second_kernel=2.44,
-    gather=0.0286,
-    l2=0.0873,
+    share=0.116,
+    cluster_share=0.00428,
+    second_kernel=1.23,
+    parts=0.534,
+    gather=0.0348,
+    l2=0.076,
     power_mma=0.0159,
-    power_smem=0.00277,
-    power_l2=0.0437,
-    memory=1.11,
-    power_memory=0.484,
-    idle=0.555,
-    idle_tail=0.507,
+    power_smem=0.00275,
+    power_l2=0.0188,
+    memory=1.13,
+    power_memory=0.146,
+    idle=0.35,
+    idle_tail=0.458,
+    rivals=0.128,
+    rival_clusters=0.0437,
     odd_columns=1.04,
-    multicast=1.04,
-    skipped_rows=0.001,
-    held_stages=1.32,
-    inside_rows=0.244,
-    split_lines=1.05,
+    multicast=1.02,
+    skipped_rows=0.00103,
+    held_stages=1.3,
+    inside_rows=0.293,
+    split_lines=1.81,
     split_stores=1.32,
-    short_stores=1.66,
-    coupling=0.266,
-    l2_share=0.456,
-    sharpness=9.76,
+    short_stores=1.78,
+    coupling=0.33,
+    l2_share=0.459,
+    sharpness=5.46,
 )
 
 

@@ -104,7 +104,7 @@ _WGMMA_TILES = TileTable(
         ((32, 64), "cooperative", (1, 1), "stream"),
         ((16, 64), "cooperative", (1, 1), "stream"),
         # Where memory sets the pace, every tile looks alike to within the margin: these are the tight ones.
-        *((tile, "cooperative", (1, 1), "serial") for tile in [(16, 64), (32, 64), (64, 48), (128, 112)]),
+        *((tile, "cooperative", (1, 1), "serial") for tile in [(16, 64), (32, 64), (64, 48)]),
     },
 )
 

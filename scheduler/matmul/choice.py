@@ -36,7 +36,8 @@ from tilefuse.scheduler.matmul.tailored import can_tailor, tailored
 # each new kernel has to be compiled.
 WORTH_A_COMPILE = 1.08
 TAILORING = 1.02  # the same where the number of kernels is bounded in any case
-ROW_CLASSES = (0, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)  # the most rows of each
+# The most rows of each class. They are closest where a tile that is too tall leaves tensor cores idle.
+ROW_CLASSES = (0, 64, 128, 192, 256, 288, 320, 384, 512, 576, 640, 768, 896, 1024)
 
 
 def _pitches_bytes(tensors: tuple[TensorView, ...]) -> list[Expr]:

@@ -1,7 +1,7 @@
 """Estimates how long each candidate takes, from the card's properties and a few fitted constants.
 
 A kernel is held up by whichever is slowest: the busiest SM's path through its tiles, the card's power limit,
-the L2, or memory. `benchmarks/fit_cost_model.py` fits the constants on an H200. Another card scales them by
+the L2, or memory. `benchmarks/fit_cost_model.py` fits the constants on Hopper. Another card scales them by
 its clock, and no SM is taken to pass the peak of its tensor cores.
 """
 
@@ -65,6 +65,7 @@ class _Work:
     visits: Array  # of the busiest worker
     path: Array  # its steps
     parts: Array  # of a shared tile
+    rivals: Array  # the tiles that each load the same columns of B
     skewed: Array  # tiles that are out of step with the others along K, and so share no operands
     edges: list[tuple[Array, Array]]  # along M and N: its steps in a ragged tile, and rows past the edge
     stored_bytes: float  # for each element
@@ -201,6 +202,7 @@ class Model:
         start = c.start + c.cluster_start * np.log2(self.blocks) + c.stream_start * self.streams
         start = start + c.idle_consumer * ((self.consumers > 1) & (work.visits == 1) & (self.cluster > 1))
         limit = limit * c.odd_columns**self.has_odd_columns * c.multicast ** (self.cluster > 1)
+        limit = limit * (1 + c.rival_clusters * np.log2(work.rivals) * (self.blocks > 1) / work.visits)
         limit = limit * self.measured.reread**self.problem.epilogue.rereads
         total = (
             start
@@ -254,7 +256,7 @@ class Model:
         stored_bytes = stored if e.outputs_aligned else stored * c.split_stores
         straddling = 1 if e.operands_aligned else c.split_lines
         return _Work(
-            tiles, steps, workers, crowd, visits, path, parts, skewed, edges, stored_bytes, straddling
+            tiles, steps, workers, crowd, visits, path, parts, rows, skewed, edges, stored_bytes, straddling
         )
 
     def _busiest_block(self, e: Extents, work: _Work, c: FittedMmaCosts) -> Array:
@@ -275,7 +277,8 @@ class Model:
         loads = c.feed * received_kib * work.straddling + self.measured.im2col_row * self.pixels
         busy = (work.crowd * time for time in (mma, c.smem * self.smem_kib, loads))
         in_flight = np.where(self.is_serial, 1, np.maximum(0.5, self.stages - c.held_stages))
-        step = _slowest(c, *busy, c.step * self.boxes / 2, c.latency / in_flight)
+        issuing = c.step * self.boxes / 2 + c.depth * self.row_bytes / LINE_BYTES
+        step = _slowest(c, *busy, issuing, c.latency / in_flight)
         mainloops = work.path * step
         for steps, rows_past_edge in work.edges:
             filling = work.crowd * c.overhang * (rows_past_edge + c.inside_rows * (self.bm + self.bn))
@@ -320,7 +323,7 @@ class Model:
         )  # a smaller L2 has fewer slices
         idle = 1 - np.minimum(1, work.tiles * np.maximum(1, work.parts) / self.workers)
         last_wave = (work.visits > 1) * (1 - self.streams) * (1 - work.tiles / work.workers % 1) % 1
-        idle = c.idle * idle + c.idle_tail * last_wave**2 / work.visits
+        idle = c.idle * idle + c.idle_tail * last_wave**2 / work.visits + c.rivals * (work.rivals > 1)
         memory = (operand_mib + outputs_mib) * 2**20 * 1e6 / gpu.memory_bytes_per_second * (1 + idle)
         memory = memory + c.stall * sum(steps * rows_past_edge for steps, rows_past_edge in work.edges)
         on_chip = all_steps * (c.power_mma * self.products + c.power_smem * self.smem_kib) / gpu.sm_count
@@ -331,7 +334,7 @@ class Model:
             self.problem.operands.products * self.bm * self.bn * self.problem.atom.accumulator.bytes / 1024
         )
         by_last_block = c.share + c.gather * (work.parts + 1) * partial_kib
-        by_kernel = c.second_kernel + 2 * c.l2 * work.tiles * self.cluster * work.parts * partial_kib / 1024
+        by_kernel = c.second_kernel + c.parts * work.tiles * self.cluster * work.parts * partial_kib / 1024
         by_peers = c.cluster_share + c.gather * partial_kib * (1 - 1 / self.split)
         by_blocks = np.where(self.in_cluster, by_peers, by_last_block)
         return (work.parts > 1) * np.where(self.in_parallel, by_kernel, by_blocks)

@@ -22,7 +22,9 @@ def test_a_short_k_hides_the_epilogue_behind_another_tile():
 
 
 def test_a_small_m_becomes_the_instructions_n():
-    assert choice(16, 8192, 8192).cta_tile[0] == 16
+    specs = (TensorSpec((rows, 8192), DataType.BFloat16) for rows in (16, 8192))
+    constant_rows = tilefuse.jit(lambda a, b: a.reshape(16, 8192) @ b.T, device="sim", arch="sm_90a")
+    assert constant_rows.compile(*specs).kernels[0].params.cta_tile[0] == 16
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
