@@ -15,7 +15,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Number
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule import inlining
-from tilefuse.fusion.schedule.domain import IterDomain, Position, TakeSteps
+from tilefuse.fusion.schedule.domain import Align, IterDomain, Position, Split, TakeSteps
 from tilefuse.fusion.schedule.grouped import SplitRange
 from tilefuse.fusion.schedule.parallel import MemoryType
 
@@ -78,7 +78,9 @@ class Context:
 
     def is_valid(self, tv: TensorView, at: Position, among: set[IterDomain] | None = None) -> Expr:
         """The predicate that a position is a real element, and not a tile's overhang, on all axes or some."""
-        conditions = [step.valid(at) for step in tv.transforms if among is None or step.inputs[0] in among]
+        aligned = {step.aligned for step in tv.transforms if isinstance(step, Align)}  # which mask their ends
+        steps = (step for step in tv.transforms if not (isinstance(step, Split) and step.whole in aligned))
+        conditions = [step.valid(at) for step in steps if among is None or step.inputs[0] in among]
         if tv.window is not None and among is None:
             conditions += [algebra.within(at[axis], axis.extent) for axis in tv.axes if not axis.is_broadcast]
             ranges = (step for step in tv.window.history if isinstance(step, SplitRange))

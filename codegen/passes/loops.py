@@ -20,7 +20,7 @@ from tilefuse.fusion.index.expr import ZERO, Expr, Less, Var
 from tilefuse.fusion.ir.nodes import CopyOp, Number, SoFar, broadcast_index, term_operands
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, beneath
-from tilefuse.fusion.schedule.domain import IterDomain, Merge, Split, Zigzag
+from tilefuse.fusion.schedule.domain import Align, IterDomain, Merge, Split, Zigzag
 from tilefuse.fusion.schedule.parallel import Grid, Loop, MemoryType, Tile, Turns
 from tilefuse.fusion.schedule.tile_scheduler import Sharing
 
@@ -164,6 +164,8 @@ def _suggest_names(tv: TensorView, context: Context) -> None:
                     context.names.setdefault(e, name)
         elif isinstance(step, Zigzag):
             context.names[at[step.whole]] = step.whole.name
+        elif isinstance(step, Align):
+            context.names.setdefault(step.lead(at), "lead")
         elif isinstance(step, Split):
             context.names.setdefault(step.outer.extent, f"{step.outer.name}_count")
             context.names.setdefault(step.inner.extent, f"{step.inner.name}_count")
@@ -220,6 +222,10 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
     """One group's loop, with what must stand before and after it for the tensors that are stored here."""
     tv, axis = group[0], _loop_id(group[0], level)[1]
     body = (Compute(tv),) if axis is None else _loop(tv.owner(axis), axis, group, context)
+    if len(group) == 1 and axis is not None and _folds_a_ragged_vector(tv, axis):
+        parts = algebra.conjuncts(context.is_valid(tv, context.position(tv), tv.reducing))
+        context.implied[tv, axis] = has_terms = algebra.all_of(p for p in parts if axis.var not in p.vars)
+        body = when(has_terms, [PredicatedTile(body)])
     if level:
         body = _in_step(group, tv.loop[level - 1], body)
     if shared := tuple(stored for stored in _starting_at(group, level) if exchanged_by(stored)):
@@ -260,6 +266,11 @@ def _folds_a_tile(tv: TensorView) -> bool:
     is_unrolled = all(tv.parallel_type(axis) is not Loop.Serial for axis in tv.reduced_loops)
     sources = backward_slice(tv.operands) if is_unrolled and tv.reduction_axes else ()
     return any(mma_instruction(source) for source in sources)
+
+
+def _folds_a_ragged_vector(tv: TensorView, axis: IterDomain) -> bool:
+    is_vector = axis is tv.loop[-1] and axis in tv.reducing and tv.parallel_type(axis) is Loop.Unroll
+    return is_vector and any(isinstance(step, Align) for step in tv.transforms)
 
 
 def _is_prologue(tv: TensorView, context: Context) -> bool:

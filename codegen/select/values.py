@@ -114,7 +114,7 @@ def locate(
         return context.globals[tv], algebra.dot(found.index, tv.memory.strides), TRUE
     storage = context.on_chip[tv]
     inside = box_position(tv, found.index, reader, at)
-    in_box = algebra.all_of(algebra.less(inside[axis], axis.extent) for axis in storage.window.box)
+    in_box = algebra.all_of(algebra.within(inside[axis], axis.extent) for axis in storage.window.box)
     return storage.buffer, storage.read_offset(inside, reader), in_box
 
 

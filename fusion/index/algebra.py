@@ -115,8 +115,20 @@ def _rejoin_digits(terms: Terms) -> bool:
     return False
 
 
+def _round_down(terms: Terms) -> bool:
+    """Rewrite one `x - x % n` as `x // n * n`, which is visibly a multiple of n."""
+    for atoms, c in terms.items():
+        if c < 0 and len(atoms) == 1 and isinstance(low := atoms[0], Mod) and isinstance(low.b, Const):
+            whole = terms_of(low.a * -c)
+            if all(terms.get(m) == d for m, d in whole.items() if m):
+                _accumulate(terms, {**whole, atoms: c}, -1)
+                _accumulate(terms, terms_of(low.a // low.b * low.b * -c))
+                return True
+    return False
+
+
 def _joined(terms: Terms) -> Expr:
-    while len(terms) > 1 and _rejoin_digits(terms):
+    while len(terms) > 1 and (_rejoin_digits(terms) or _round_down(terms)):
         pass
     return from_terms(terms)
 

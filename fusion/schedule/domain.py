@@ -202,6 +202,40 @@ class Zigzag:
         return f"zigzag {self.whole} -> {self.order}"
 
 
+@dataclass(frozen=True)
+class Align:
+    """`aligned` starts before `whole`, at a multiple of `width` in the row-major walk of [rows, whole]."""
+
+    whole: IterDomain
+    aligned: IterDomain
+    rows: IterDomain
+    width: int
+
+    @property
+    def inputs(self) -> tuple[IterDomain, ...]:
+        return (self.whole,)
+
+    @property
+    def outputs(self) -> tuple[IterDomain, ...]:
+        return (self.aligned,)
+
+    def lead(self, at: Position) -> Expr:
+        """How many positions come before a row's first element."""
+        return at[self.rows] * self.whole.extent % self.width
+
+    def forward(self, at: Position) -> tuple[Expr, ...]:
+        return (at[self.whole] + self.lead(at),)
+
+    def backward(self, at: Position) -> tuple[Expr, ...]:
+        return (at[self.aligned] - self.lead(at),)
+
+    def valid(self, at: Position) -> Expr:
+        return algebra.within(at[self.whole], self.whole.extent)
+
+    def __str__(self) -> str:
+        return f"align {self.whole} to {self.width} in each of {self.rows} -> {self.aligned}"
+
+
 # A variable and its value: an expression, or an element of an input.
 Binding: TypeAlias = "tuple[Var, Expr | tuple[TensorView, Element]]"
 
@@ -242,14 +276,30 @@ class TakeSteps:
 
 
 Transform: TypeAlias = (
-    Split | Merge | Alias | Zigzag | Sharing | TakeShare | SplitGroups | SplitRange | TakeGroup | TakeSteps
+    Split
+    | Merge
+    | Alias
+    | Zigzag
+    | Align
+    | Sharing
+    | TakeShare
+    | SplitGroups
+    | SplitRange
+    | TakeGroup
+    | TakeSteps
 )
+
+
+def needs(step: Transform) -> tuple[IterDomain, ...]:
+    """The axes whose positions decide those of the step's outputs."""
+    return (*step.inputs, step.rows) if isinstance(step, Align) else step.inputs
 
 
 def walk_back(transforms: list[Transform] | tuple[Transform, ...], at: Position) -> Position:
     """Add to `at` every axis that the known ones were derived from."""
     for step in reversed(transforms):
         needed = step.outputs + (step.sharing.outputs if isinstance(step, TakeShare) else ())
+        needed += (step.rows,) if isinstance(step, Align) else ()
         if all(axis in at for axis in needed) and not all(axis in at for axis in step.inputs):
             for axis, value in zip(step.inputs, step.backward(at), strict=True):
                 at.setdefault(axis, value)
@@ -259,9 +309,9 @@ def walk_back(transforms: list[Transform] | tuple[Transform, ...], at: Position)
 def walk_forward(transforms: list[Transform] | tuple[Transform, ...], at: Position) -> Position:
     """Add to `at` every axis that is derived from the known ones."""
     for step in transforms:
-        if not isinstance(step, Split | Merge | Alias):
+        if not isinstance(step, Split | Merge | Alias | Align):
             continue  # a shared tile has no one visit
-        if all(axis in at for axis in step.inputs) and not all(axis in at for axis in step.outputs):
+        if all(axis in at for axis in needs(step)) and not all(axis in at for axis in step.outputs):
             for axis, value in zip(step.outputs, step.forward(at), strict=True):
                 at.setdefault(axis, value)
     return at

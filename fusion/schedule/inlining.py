@@ -16,6 +16,7 @@ from tilefuse.fusion.ir.nodes import operand_index
 from tilefuse.fusion.ir.traverse import forward_slice
 from tilefuse.fusion.schedule.domain import (
     Alias,
+    Align,
     IterDomain,
     Merge,
     Position,
@@ -169,7 +170,11 @@ def _coarsest(axes: Sequence[IterDomain], history: Sequence[Transform]) -> list[
     result = list(axes)
     for step in reversed(history):
         pads = isinstance(step, Split) and step.outer.is_broadcast and not step.is_exact
-        if all(axis in result for axis in step.outputs) and not pads and not isinstance(step, TakeSteps):
+        if (
+            all(axis in result for axis in step.outputs)
+            and not pads
+            and not isinstance(step, TakeSteps | Align)
+        ):
             first = min(result.index(axis) for axis in step.outputs)
             result = [axis for axis in result if axis not in step.outputs]
             result[first:first] = step.inputs

@@ -16,7 +16,7 @@ from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
 from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Pointwise, rebuild
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
-from tilefuse.fusion.schedule.domain import Alias, IterDomain, Merge, Split, Transform, Zigzag
+from tilefuse.fusion.schedule.domain import Alias, Align, IterDomain, Merge, Split, Transform, Zigzag, needs
 from tilefuse.fusion.schedule.parallel import (
     Loop,
     MemoryType,
@@ -204,6 +204,22 @@ class Primitives:
         return order
 
     @primitive
+    def align(self, axis: IterDomain, rows: IterDomain, width: int) -> IterDomain:
+        """Return a longer axis that starts at a multiple of `width` in the row-major walk of [rows, axis].
+
+        Dense rows of any length can then move in aligned vectors, with ragged ones at both ends.
+        """
+        if self._find(rows, "align", moving=False) >= self._find(axis, "align") or not is_count(width):
+            raise ScheduleError(
+                f"Cannot align {axis} in each of {rows}: it takes an outer loop and a width of 1 or more."
+            )
+        if rows in self.reducing or isinstance(self._tv.definition, MmaOp):
+            raise ScheduleError(f"Cannot align {self._tv.name}: it takes no product and no reduced rows.")
+        aligned = IterDomain(axis.extent + width - 1, axis.name, is_reduction=axis in self.reducing)
+        self._apply(Align(axis, aligned, rows, width), "align")
+        return aligned
+
+    @primitive
     def reorder(self, axes: Sequence[IterDomain]) -> None:
         """Put these loops in this order, in the places that they hold now."""
         fixed = self.loop[: max(self.depth, self._pinned)]
@@ -341,7 +357,7 @@ class Primitives:
                     self._apply(Alias(own, shared))
                     break
         for step in reference.transforms:
-            if all(axis in self.own_loops for axis in step.inputs):
+            if all(axis in self.own_loops for axis in needs(step)):
                 self._apply(step)
         common = [axis for axis in reference.own_loops if axis in self.own_loops]
         self.reorder([*common, *(axis for axis in self.own_loops if axis not in common)])
@@ -363,6 +379,8 @@ class Primitives:
             raise ScheduleError(
                 f"rfactor takes some of the reduction loops {reduced}, but not all. Split one first."
             )
+        if any(isinstance(step, Align) for step in self.transforms):
+            raise ScheduleError(f"{self._tv.name} is aligned already. Call rfactor before align.")
         return rfactor(self._tv, axes)
 
     # Memory

@@ -8,7 +8,7 @@ longer ones into periods, each of which then counts as a row.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
@@ -16,7 +16,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Element, Gather, Sort, broadcast_index, is_collective, scatter_of
 from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, is_load
+from tilefuse.fusion.ir.traverse import backward_slice, is_load, own_element
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
 from tilefuse.fusion.schedule.primitives import recompute
@@ -44,6 +44,7 @@ MAX_HELD_STEPS = 16  # each is unrolled in every pass
 SORTED_RUN = 16  # the neighbouring keys that a thread sorts in its registers
 MERGED_RUN = 4  # the same in a merge, whose loads would otherwise be far apart
 SCAN_STEPS = 4  # the vectors that a thread holds of a scan
+ALIGNED_ROW = 16384  # elements, from which the ragged ends of a row cost less than narrow loads
 LONE_BLOCK_ELEMENTS = 32  # that each thread has in flight, where one block must keep its SM busy
 
 
@@ -54,12 +55,13 @@ class ReductionTiling:
     steps: int  # the vectors that a thread loads at once
     # If a block keeps its rows, an upper bound for each of the row's variables.
     bounds: tuple[int, ...] | None = None
+    aligns_rows: bool = False  # whether each row's walk starts at the vector that holds its first element
 
 
 class ReductionAnalysis:
     """A fusion with reductions over one row space, seen along the first reduction's axes."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, aligns_rows: bool = False) -> None:
         self.fusion = fusion
         tensors = fusion.tensors
         self.space = space = row_space(tensors)
@@ -96,9 +98,17 @@ class ReductionAnalysis:
             self.width = MERGED_RUN if all(op.is_bitonic for op in sorts) else SORTED_RUN
             self.width = min(self.width, next_power_of_two(self.columns[0].extent.hi))
         self.is_sorted = bool(sorts)
-        self.run_vectors = algebra.ceildiv(volume(inner[-self.run :]), self.width)
+        widest = min((access.full_width for access in streamed), default=1)
+        is_plain = bool(self.rows) and not (gathered or self.has_collective or self.vectors_cross_rows)
+        is_narrow = is_plain and self.run == len(self.columns) and self.width < widest
+        self.can_align = is_narrow and all(_is_dense(each, order, widest) for each in streamed)
+        self.width = widest if aligns_rows else self.width
+        self.run_vectors = algebra.ceildiv(
+            volume(inner[-self.run :]) + aligns_rows * (widest - 1), self.width
+        )
         self.vectors = volume(inner[: -self.run]) * self.run_vectors
         self.streams = max(1, len(streamed) - len(stores))
+        self.steps = max(1, LOADS_IN_FLIGHT * (2 if self.width == 1 else 1) // self.streams)
         self.bytes_per_element = sum(tv.dtype.bytes for tv in self._own_loads(reads))
         self.registers_per_element = self._registers_per_element(reads)
 
@@ -165,14 +175,21 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
 
     def choose(self, sizes: SizeClass, params: MatmulParams | None) -> ReductionTiling:
         work = self._work
-        steps = max(1, LOADS_IN_FLIGHT * (2 if work.width == 1 else 1) // work.streams)
         if work.has_collective:
             return self._for_collectives(sizes)
         if work.vectors_cross_rows:
-            return self._across_rows(sizes, steps)
-        if len(work.passes) > 1 and (kept := self._held(sizes) or self._in_l2(sizes)):
+            return self._across_rows(sizes, work.steps)
+        if len(work.passes) > 1 and (held := self._held(sizes)):
+            return held
+        if work.can_align and evaluate(volume(work.columns), sizes) >= ALIGNED_ROW:
+            return replace(self._streamed(ReductionAnalysis(self.segment, True), sizes), aligns_rows=True)
+        return self._streamed(work, sizes)
+
+    def _streamed(self, work: ReductionAnalysis, sizes: SizeClass) -> ReductionTiling:
+        """A tiling in which each pass loads its row anew."""
+        if len(work.passes) > 1 and (kept := self._in_l2(work, sizes)):
             return kept
-        vectors = evaluate(work.vectors, sizes)
+        vectors, steps = evaluate(work.vectors, sizes), work.steps
         # With few rows, only large blocks keep enough loads in flight.
         is_crowded = evaluate(volume(work.rows), sizes) >= 8 * self.segment.gpu.sm_count
         # Between passes a row should stay in L2, so few of them may be open at once.
@@ -243,13 +260,15 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
         threads = min(MAX_BLOCK_THREADS, threads)
         return ReductionTiling(_rows_of_a_block(threads), threads, -(-vectors // threads), bounds)
 
-    def _in_l2(self, sizes: SizeClass) -> ReductionTiling | None:
+    def _in_l2(self, work: ReductionAnalysis, sizes: SizeClass) -> ReductionTiling | None:
         """The largest blocks, if each SM gets one at most, or the rows of smaller ones overflow the L2."""
-        work, gpu = self._work, self.segment.gpu
+        gpu = self.segment.gpu
         open_rows = min(evaluate(volume(work.rows), sizes), gpu.sm_count * gpu.threads_per_sm // MAX_THREADS)
         row_bytes = evaluate(volume(work.columns), sizes) * work.bytes_per_element
         is_issue_bound = work.width * work.bytes_per_element < 4
-        overflows = open_rows * row_bytes >= gpu.l2_bytes // 2 and not is_issue_bound
+        # With so few bytes for each element, a second block gains more by overlap than it loses in the L2.
+        room = gpu.l2_bytes * (1.5 if work.bytes_per_element <= 2 else 0.5)
+        overflows = open_rows * row_bytes >= room and not is_issue_bound
         if not (overflows or open_rows <= gpu.sm_count) or work.streams > 2:
             return None
         steps = max(2, LONE_BLOCK_ELEMENTS // (work.width * work.streams))
@@ -271,7 +290,7 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
 
 
 def schedule(fusion: Fusion, choice: ReductionTiling) -> None:
-    _ReductionSchedule(ReductionAnalysis(fusion), choice).apply()
+    _ReductionSchedule(ReductionAnalysis(fusion, choice.aligns_rows), choice).apply()
 
 
 def _gathered_run(
@@ -291,6 +310,13 @@ def _gathered_run(
                 if axis is not None and not any(other.moves_with([axis]) for other in accesses):
                     return axis, access.full_width
     return None
+
+
+def _is_dense(access: Access, axes: Sequence[IterDomain], width: int) -> bool:
+    """Whether it walks memory without gaps along these axes, from a start that is aligned to the width."""
+    walk = algebra.dot(own_element(axes), algebra.row_major_strides(axis.extent for axis in axes))
+    start = access.origin(axes)
+    return access.address - start == walk and access.aligned_width([start]) >= width
 
 
 def _rows_of_a_block(threads: int) -> int:
@@ -355,6 +381,10 @@ class _ReductionSchedule:
             rows, column = [all_rows], steps.merge_all(tv, columns)
             row_stride, column_stride = 1, choice.row_threads
         else:
+            if choice.aligns_rows:
+                rows = [steps.merge_all(tv, rows)]
+                tv.reorder([*rows, column := steps.merge_all(tv, columns)])
+                columns = [tv.align(column, rows[0], work.width)]
             column, self.element = steps.flatten(tv, columns, work.run, work.width)
             row_stride, column_stride = choice.column_threads, 1
 

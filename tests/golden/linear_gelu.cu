@@ -164,6 +164,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n192k16_128x192x64_warps1x1x1_s4_c2x1_pingpong_
     const int m_tile_count_2,  // ceil_div(x_size0, 128)
     const int n_tile_count,  // ceil_div(w_size0, 192)
     const int w_size0,
+    const int w_size0_div_96,  // ceil_div(w_size0, 96)
     const int w_size0_mod_96,  // (w_size0 + 88) % 96
     const int x_last_row,  // (x_size0 + 127) % 128
     const int x_size0) {
@@ -231,7 +232,8 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n192k16_128x192x64_warps1x1x1_s4_c2x1_pingpong_
           if (m_tile * 256 + rank * 128 + 127 < x_size0) {
             tma_load_2(&a_smem[fill_slot * 8192], x_map, &full[fill_slot], k_tile * 64, m_tile * 256 + rank * 128);
           } else {
-            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64, x_size0 - x_last_row - 1);
+            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64,
+                m_tile_count_2 * 128 - 128);
           }
           const int short_boxes = x_box_is_short;
           const int missing_bytes = 16256 - x_last_row * 128;
@@ -241,7 +243,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n192k16_128x192x64_warps1x1x1_s4_c2x1_pingpong_
                 n_tile * 192 + rank * 96, 3);
           } else {
             tma_load_2_multicast(&b_smem[fill_slot * 12288 + rank * 6144], w_last_map, &full[fill_slot], k_tile * 64,
-                w_size0 - w_size0_mod_96 - 8, 3);
+                w_size0_div_96 * 96 - 96, 3);
           }
           const int short_boxes_2 = w_box_is_short + w_box_is_short_2;
           const int missing_bytes_2 = 11264 - w_size0_mod_96 * 128;

@@ -145,6 +145,7 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
     const int n_tile_count,  // ceil_div(w_size0, 160)
     const int w_last_row,  // (w_size0 + 79) % 80
     const int w_size0,
+    const int w_size0_div_80,  // ceil_div(w_size0, 80)
     const int x_last_row,  // (x_size0 + 127) % 128
     const int x_size0,
     const int x_size0_div_4) {  // ceil_div(x_size0, 4)
@@ -210,7 +211,8 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
           if (m_tile * 256 + rank * 128 + 127 < x_size0) {
             tma_load_2(&a_smem[fill_slot * 8192], x_map, &full[fill_slot], k_tile * 64, m_tile * 256 + rank * 128);
           } else {
-            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64, x_size0 - x_last_row - 1);
+            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64,
+                m_tile_count_2 * 128 - 128);
           }
           const int short_boxes = x_box_is_short;
           const int missing_bytes = 16256 - x_last_row * 128;
@@ -220,7 +222,7 @@ sm90a_gemm_bf16_bf16_f32_f32_m64n160k16_128x160x64_warps1x1x1_s6_c2x1_pingpong_p
                 n_tile * 160 + rank * 80, 3);
           } else {
             tma_load_2_multicast(&b_smem[fill_slot * 10240 + rank * 5120], w_last_map, &full[fill_slot], k_tile * 64,
-                w_size0 - w_last_row - 1, 3);
+                w_size0_div_80 * 80 - 80, 3);
           }
           const int short_boxes_2 = w_box_is_short + w_box_is_short_2;
           const int missing_bytes_2 = 10112 - w_last_row * 128;

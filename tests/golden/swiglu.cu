@@ -147,6 +147,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
     const __grid_constant__ TensorMap out_map,
     const int cluster_count,  // min(ceil_div(g_size0, 96) * ceil_div(x_size0, 256), resident_clusters)
     const int g_size0,
+    const int g_size0_div_48,  // ceil_div(g_size0, 48)
     const int g_size0_mod_48,  // (g_size0 + 40) % 48
     const int k_tile_count,  // ceil_div(x_size1, 64)
     const int m_tile_count,  // ceil_div(x_size0, 256)
@@ -222,7 +223,8 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
           if (m_tile * 256 + rank * 128 + 127 < x_size0) {
             tma_load_2(&a_smem[fill_slot * 8192], x_map, &full[fill_slot], k_tile * 64, m_tile * 256 + rank * 128);
           } else {
-            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64, x_size0 - x_last_row - 1);
+            tma_load_2(&a_smem[fill_slot * 8192], x_last_map, &full[fill_slot], k_tile * 64,
+                m_tile_count_2 * 128 - 128);
           }
           const int short_boxes = x_box_is_short;
           const int missing_bytes = 16256 - x_last_row * 128;
@@ -232,7 +234,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
                 n_tile * 96 + rank * 48, 3);
           } else {
             tma_load_2_multicast(&b_smem[fill_slot * 6144 + rank * 3072], g_last_map, &full[fill_slot], k_tile * 64,
-                g_size0 - g_size0_mod_48 - 8, 3);
+                g_size0_div_48 * 48 - 48, 3);
           }
           const int short_boxes_2 = g_box_is_short + g_box_is_short_2;
           const int missing_bytes_2 = 5120 - g_size0_mod_48 * 128;
@@ -242,7 +244,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n96k16_128x96x64_warps1x1x1_s5_c2x1_pingpong_pe
                 n_tile * 96 + rank * 48, 3);
           } else {
             tma_load_2_multicast(&b1_smem[fill_slot * 6144 + rank * 3072], u_last_map, &full[fill_slot], k_tile * 64,
-                g_size0 - g_size0_mod_48 - 8, 3);
+                g_size0_div_48 * 48 - 48, 3);
           }
           const int short_boxes_3 = g_box_is_short + g_box_is_short_2;
           const int missing_bytes_3 = 5120 - g_size0_mod_48 * 128;

@@ -257,7 +257,7 @@ sm90a_gemm_bf16_bf16_f32_bf16_m64n64k16_64x64x64_warps1x1x1_s12_c1x1_cooperative
             tma_load_2(&a_smem[fill_slot * 4096], x_packed_map, &full[fill_slot], k_tile * 64, m_tile * 64);
           } else {
             tma_load_2(&a_smem[fill_slot * 4096], x_packed_last_map, &full[fill_slot], k_tile * 64,
-                x_size0 - x_packed_last_row - 1);
+                m_tile_count * 64 - 64);
           }
           const int short_boxes = x_packed_box_is_short;
           const int missing_bytes = 8064 - x_packed_last_row * 128;

@@ -141,6 +141,7 @@ def test_value_range_and_divisor_are_true(rng):
         ((K * N + I) // N, K),
         ((K * N + I) % N, I),
         (J // 3 * 3 + J % 3, J),
+        (K * N + I - K * N % 8, K * N // 8 * 8 + I),
         (J // 4 // 2, J // 8),
         (M % 4, 0),
         (algebra.less(I, N), 1),

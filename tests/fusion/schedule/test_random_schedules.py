@@ -185,6 +185,7 @@ def any_step(rng, fusion):
         lambda: tv.split(axis, rng.choice([1, 2, 3, 4, 8]), inner=rng.random() < 0.8): 5,
         lambda: tv.split(axis, resident_clusters()): 0.2,
         lambda: tv.merge(axis, second, group=rng.randint(1, 2)): 2,
+        lambda: tv.align(axis, second, rng.choice([2, 3, 4])): 2,
         lambda: tv.reorder(rng.sample(tv.own_loops, len(tv.own_loops))): 2,
         lambda: tv.parallelize({axis: rng.choice(KINDS)}): 5,
         lambda: tv.parallelize({axis: rng.choice(RARE_KINDS)}): 0.7,

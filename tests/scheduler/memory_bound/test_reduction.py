@@ -53,6 +53,25 @@ def test_rows_that_would_overflow_the_l2_get_the_largest_blocks(device, function
     assert "_1x1024_" in program.kernels[0].name
 
 
+ODD_ROWS = {
+    "sum": lambda x, y: x.sum(-1),
+    "maximum": lambda x, y: (x - 9).amax(-1),  # negative, so that what lies before a row must not count
+    "centered": lambda x, y: x - y.amax(-1, keepdim=True) * y[0, 0],
+    "two_axes": lambda x, y: x - (x * y).amin((1, 2), keepdim=True),
+    "argmax": lambda x, y: ops.argmax(x, -1),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+@pytest.mark.parametrize(("length", "dtype"), [(17001, BF16), (16390, np.float16), (16387, np.float32)])
+def test_long_rows_of_any_length_move_in_whole_vectors(device, name, length, dtype):
+    shape = (3, 3, length // 3 | 1) if name == "two_axes" else (3, 3, length)
+    x, y = np.random.default_rng(0).integers(-4, 5, (2, *shape)).astype(dtype)
+    x[..., 0], x[..., -1] = np.arange(9).reshape(3, 3), np.arange(9)[::-1].reshape(3, 3)
+    program = check(ODD_ROWS[name], x.copy(), y.copy(), device=device, kernels=1)
+    assert program.kernels[0].name.endswith(f"_v{16 // x.itemsize}")
+
+
 def test_a_longer_row_gets_another_kernel(device):
     softmax = tilefuse.jit(lambda x: ops.softmax(x, -1), device=device)
     for length in (96, 128, 136, 2048, 24):
