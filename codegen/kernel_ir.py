@@ -102,7 +102,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Apply:
-    """A function of `fusion.ir.scalars`. Only casts and "scaled_nibble_*" take or give narrow floats."""
+    """A function of `fusion.ir.scalars`. Only casts and those of nibbles take or give narrow floats."""
 
     function: str
     args: tuple[Value, ...]

@@ -110,6 +110,11 @@ class Placement:
             for source in self.sources[tv]:
                 self.readers[source].append(tv)
 
+    def is_prologue(self, tv: TensorView) -> bool:
+        """Whether it is computed into the registers that a wgmma reads."""
+        is_computed = tv.memory_type is MemoryType.Local and copy_kind(tv) is None
+        return is_computed and any(map(uses_wgmma, self.multipliers(tv)))
+
     def multipliers(self, tv: TensorView) -> list[TensorView]:
         """The tensor-core products that read the tensor as a factor."""
         products = (reader for reader in self.readers[tv] if mma_instruction(reader) is not None)

@@ -231,7 +231,7 @@ def _place(group: list[TensorView], level: int, context: Context, rest: Body = (
     if shared := tuple(stored for stored in _starting_at(group, level) if exchanged_by(stored)):
         rest = (Exchange(shared, rest),)
     for stored in _starting_at(group, level):
-        if len(group) == 1 and (_folds_a_tile(stored) or _is_prologue(stored, context)):
+        if len(group) == 1 and (_folds_a_tile(stored) or context.placement.is_prologue(stored)):
             body = (PredicatedTile(body),)
         if stored.memory_type is MemoryType.Shared or stored.pipeline is not None:
             body = (Fill(stored, body),)
@@ -271,11 +271,6 @@ def _folds_a_tile(tv: TensorView) -> bool:
 def _folds_a_ragged_vector(tv: TensorView, axis: IterDomain) -> bool:
     is_vector = axis is tv.loop[-1] and axis in tv.reducing and tv.parallel_type(axis) is Loop.Unroll
     return is_vector and any(isinstance(step, Align) for step in tv.transforms)
-
-
-def _is_prologue(tv: TensorView, context: Context) -> bool:
-    is_computed = tv.memory_type is MemoryType.Local and copy_kind(tv) is None
-    return is_computed and any(map(uses_wgmma, context.placement.multipliers(tv)))
 
 
 def _loop(owner: TensorView, axis: IterDomain, group: list[TensorView], context: Context) -> Body:

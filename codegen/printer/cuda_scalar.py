@@ -88,9 +88,23 @@ def _integer_nibbles(name: str, base: int, one: int) -> str:
   asm("fma.rn.{name}x2 %0, %0, %1, %2;" : "+r"(x) : "r"({one * 0x10001:#x}), "r"(zero | 0x80008000));"""
 
 
+_BF16_NIBBLES = _integer_nibbles("bf16", 0x4300, 0x3F80)
+_F16_NIBBLES = _integer_nibbles("f16", 0x6400, 0x3C00)
 # Sets `x` to both e2m1 of a byte as bfloat16, in the way of `e2m1_to_f32`.
 _E2M1_NIBBLES = """u32 x = (byte * 0x1001u & 0x000F000F) * 0x1040 & 0x81C081C0;
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x7E807E80), "r"(0x80008000));"""
+
+
+def _half_of_pair(name: str, pair: str) -> str:
+    return f"""{name} low, high;
+  asm("mov.b32 {{%0, %1}}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"({pair}));
+  return lift >= 4 * sizeof(T) ? low : high;"""
+
+
+def _plain_nibbles(name: str, widen: str) -> dict[str, str]:
+    """Like `_scaled_nibbles`, without a scale."""
+    head = f"template <class T> {FUNCTION} {name} nibble_{name}(T byte, T lift)"
+    return {f"nibble_{name}": f"{head} {{\n  {widen}\n  {_half_of_pair(name, 'x')}\n}}"}
 
 
 def _scaled_nibbles(name: str, widen: str, prefix: str = "") -> dict[str, str]:
@@ -108,9 +122,7 @@ def _scaled_nibbles(name: str, widen: str, prefix: str = "") -> dict[str, str]:
   return x;
 }}""",
         one_half: f"""{start} {name} {one_half}{parameters} {{
-  {name} low, high;
-  asm("mov.b32 {{%0, %1}}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"({pair}(byte, lift, scale)));
-  return lift >= 4 * sizeof(T) ? low : high;
+  {_half_of_pair(name, f"{pair}(byte, lift, scale)")}
 }}""",
         f"{one_half}_as_f32": f"""{start} f32 {one_half}_as_f32{parameters} {{
   return {name}_to_f32({{(u16)({pair}(byte, lift, scale) >> (lift >= 4 * sizeof(T) ? 0 : 16))}});
@@ -223,8 +235,10 @@ DEFINITIONS: dict[str, str] = {
   if (lift == 4) return __uint_as_float(byte & 15 ^ (0x4B000000 | sign)) - (8388608.0f + sign);
   return __uint_as_float(high & 0xF0 ^ (0x49000000 | sign << 4)) - (524288.0f + sign);
 }}""",
-    **_scaled_nibbles("bf16", _integer_nibbles("bf16", 0x4300, 0x3F80)),
-    **_scaled_nibbles("f16", _integer_nibbles("f16", 0x6400, 0x3C00)),
+    **_plain_nibbles("bf16", _BF16_NIBBLES),
+    **_plain_nibbles("f16", _F16_NIBBLES),
+    **_scaled_nibbles("bf16", _BF16_NIBBLES),
+    **_scaled_nibbles("f16", _F16_NIBBLES),
     **_scaled_nibbles("bf16", _E2M1_NIBBLES, "e2m1_"),
     "byte_to_f32": f"""template <class T> {FUNCTION} f32 byte_to_f32(T byte) {{
   const u32 sign = (T)-1 < 0 ? 128 : 0;

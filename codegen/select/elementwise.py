@@ -103,8 +103,11 @@ def _element(tv: TensorView, at: Position, context: Context, known: Expr = TRUE)
         if isinstance(value, Apply) and value.function == "cast" and value.args[0].dtype is DataType.Float:
             value = value.args[0] if value.dtype is context.on_chip[tv].buffer.dtype else value
         is_summed = _is_summed(tv, at, valid)
-        scaled = writer.scaled_nibble(value, context.on_chip[tv].buffer.dtype, is_summed)
-        value = scaled or predicated(is_summed, value, Literal(0, value.dtype))
+        dtype = context.on_chip[tv].buffer.dtype
+        in_pairs = writer.scaled_nibble(value, dtype, is_summed)
+        if context.placement.is_prologue(tv):  # past K, it meets the zeros of an operand in shared memory
+            in_pairs = in_pairs or writer.plain_nibble(value, dtype)
+        value = in_pairs or predicated(is_summed, value, Literal(0, value.dtype))
     return tuple(writer.statements), value
 
 

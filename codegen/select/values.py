@@ -187,6 +187,13 @@ class ValueWriter:
                 return Apply("scaled_nibble_e2m1_bf16", (*parts, scale), dtype)
         return None
 
+    def plain_nibble(self, value: Value, dtype: DataType) -> Value | None:
+        """The same for a 4-bit integer without a scale. It is finite even where it is not valid."""
+        match self._bound.get(value, value) if dtype.bits == 16 and dtype.kind is Kind.Float else None:
+            case Apply("nibble_to_f32", (word, lift)) if _picks_a_nibble(lift):
+                return Apply(f"nibble_{dtype.short}", (word, lift), dtype)
+        return None
+
     def _run(self, recipe: Recipe) -> Value:
         stack: list[tuple[Recipe, tuple[int, Element, Expr] | None]] = [(recipe, None)]
         answer: Value | None = None

@@ -126,6 +126,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp2": np.exp2,
     "exp2_term": np.exp2,
     "nibble_to_f32": _nibble,
+    "nibble_bf16": lambda word, lift: _nibble(word, lift).astype(DataType.BFloat16.numpy),
+    "nibble_f16": lambda word, lift: _nibble(word, lift).astype(np.float16),
     "e2m1_to_f32": _e2m1,
     "to_e2m1": _to_e2m1,
     **{f"scaled_nibble_{name}": _scaled_nibble for name in ("bf16", "f16", "bf16_as_f32", "f16_as_f32")},

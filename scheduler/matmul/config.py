@@ -32,6 +32,7 @@ PRODUCER_THREADS = WARPGROUP_THREADS  # setmaxnreg moves registers between whole
 LARGEST_TILE = 128 * 256
 INPUT_STAGES = 2  # tiles of an epilogue's input: one for each consumer, or one in use and one on its way
 STAGING_BYTES_PER_WARP = 4096  # two pieces of 16 rows by 128 bytes
+FEW_SUMS = 32  # columns of a wgmma, up to which scaling its sums takes less than scaling its fragments
 TIGHT_SMEM_BYTES = 128 << 10  # with less, the stages need half of that room
 
 
@@ -296,6 +297,13 @@ class Config:
         return self.problem.operands.layouts[self.columns].has_several_scales(self.warp_tile[self.columns])
 
     @property
+    def scales_sums(self) -> bool:
+        """Whether a prologue leaves its scales to the sums, since a warp tile's step is in one group."""
+        terms, depth = self.problem.operands.scaled_terms, self.warp_tile[2]
+        is_few = self.atom.is_async and self.warp_tile[self.columns] <= FEW_SUMS
+        return is_few and terms >= depth and terms % depth == 0
+
+    @property
     def accumulator_registers(self) -> int:
         elements = self.problem.operands.products * self.warp_tile[0] * self.warp_tile[1]
         return elements * self.words // self.warp_tile_threads
@@ -322,7 +330,7 @@ class Config:
                 // 4
                 // self.warp_tile_threads
             )
-        partial = self.problem.mainloop.promotes * (
+        partial = (self.problem.mainloop.promotes or self.scales_sums) * (
             columns // 2 if self.atom.is_async else self.accumulator_registers
         )
         partial += self.has_column_scales * columns // 4

@@ -92,11 +92,8 @@ def _im2col_rows(c: Config, load: Load) -> float:
 def _prologue_ops(c: Config) -> int:
     """The prologue's operations in one step of one block. Warps that share rows each compute them."""
     side = c.problem.operands.prologue
-    return (
-        0
-        if side is None
-        else c.problem.operands.prologue_ops * c.cta_tile[side] * c.cta_tile[2] * c.warp_grid[1 - side]
-    )
+    ops = c.problem.operands.prologue_ops - c.scales_sums
+    return 0 if side is None else ops * c.cta_tile[side] * c.cta_tile[2] * c.warp_grid[1 - side]
 
 
 def _reducing(c: Config) -> tuple[float, float, float]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import Expr
 from tilefuse.fusion.ir.graph import Fusion
-from tilefuse.fusion.ir.nodes import Pointwise, Reduction, Unstaged, is_ranged, mma_of
+from tilefuse.fusion.ir.nodes import MmaOp, Pointwise, Reduction, Unstaged, is_ranged, mma_of
 from tilefuse.fusion.ir.scalars import CONVERSIONS, FLOAT_ONLY
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import backward_slice, is_load
@@ -20,6 +21,7 @@ from tilefuse.scheduler.matmul.operands import (
     fastest_atom,
     group_of_scales,
     operand_layout,
+    scaled_groups,
 )
 from tilefuse.scheduler.matmul.problem import Epilogue, EpilogueReduction, Load, Mainloop, Operands, Problem
 from tilefuse.scheduler.matmul.roles import SIDES, Roles, Side, has_prologue, staged
@@ -52,7 +54,14 @@ def _operands(roles: Roles) -> Operands:
     ops = 0 if prologue is None else _prologue_ops(prologue, roles)
     unstaged = (tv for tv in roles.mma.fusion.tensors if isinstance(tv.definition, Unstaged))
     scales = sum(group_of_scales(tv) is not None for tv in unstaged) * (prologue is not None)
-    return Operands((a.dtype, b.dtype), roles.operands, tuple(loads), copies, prologue, ops, scales)
+    terms = 0 if prologue is None else _scaled_terms(factors[prologue], roles)
+    return Operands((a.dtype, b.dtype), roles.operands, tuple(loads), copies, prologue, ops, scales, terms)
+
+
+def _scaled_terms(operand: TensorView, roles: Roles) -> int:
+    found, op = scaled_groups(operand), roles.mma.definition
+    is_alone = type(op) is MmaOp and op.is_plain and len(roles.mmas) == 1 and not roles.outer_k
+    return math.gcd(found.group, roles.k.extent.divisor) if found and is_alone else 0
 
 
 def _epilogue(roles: Roles) -> Epilogue:

@@ -98,6 +98,8 @@ def _cluster_split(c: Config) -> Iterator[str]:
         )
     if c.persistent or c.consumers > 1:
         yield f"{mode} gives a cluster one tile. Use persistent=False and schedule='cooperative'."
+    if c.warp_grid[2] > 1:
+        yield f"{mode} cannot follow slice-K. Give warp_tile the k of cta_tile, or use 'serial'."
     if c.problem.epilogue.reductions:
         yield f"{mode} takes a pointwise epilogue. Use 'serial' or 'stream'."
 

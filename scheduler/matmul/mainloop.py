@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 
-from tilefuse.fusion.ir.nodes import Copy
+from tilefuse.fusion.ir.nodes import Copy, MmaOp
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import MemoryType, Role
@@ -31,6 +31,10 @@ def split_depth(roles: Roles, config: Config) -> tuple[IterDomain, IterDomain]:
     acc.name = "acc"
     if config.problem.mainloop.is_ranged:
         k_tile, k = acc.split_range(depth)
+    elif config.scales_sums:  # the product sums a group, and what is within a step is then whole groups
+        group, k = acc.split(roles.k.named("k"), config.warp_tile[2], name="group")
+        acc.rfactor([k])
+        k_tile, k = acc.split(group, config.warp_grid[2], name="k_tile")
     else:
         k_tile, k = acc.split(merge_all(acc, roles.k_axes).named("k"), depth, name="k_tile")
     return merge_all(acc, [*roles.outer_k, k_tile]) if roles.offsets is None else k_tile, k
@@ -44,8 +48,9 @@ def schedule_mainloop(
     loads, fragments = iter(config.problem.operands.loads), []
     for side in SIDES:
         count = itertools.count()
-        for operand in dict.fromkeys(mma.operands[side] for mma in products):
-            readers = [mma for mma in products if mma.operands[side] is operand]
+        for factor in dict.fromkeys(mma.operands[side] for mma in products):
+            readers = [mma for mma in products if mma.operands[side] is factor]
+            operand, users = (factor.operands[0], [factor]) if config.scales_sums else (factor, readers)
             is_computed = config.problem.operands.prologue == side
             for matrix in [operand] if config.atom.is_simt else staged(operand):
                 load, name = next(loads), f"{'ab'[side]}{next(count) or ''}_smem"
@@ -56,7 +61,7 @@ def schedule_mainloop(
                 else:
                     how = Copy.Tma if load.layout.by_tma else Copy.Async
                     shared.append(
-                        matrix.cache_after(how, consumers=None if is_computed else readers, name=name)
+                        matrix.cache_after(how, consumers=None if is_computed else users, name=name)
                     )
                     stage(shared[-1], readers[0], load, loops, tiles, config)
                 if load.packing == 1 and (is_computed or not config.atom.reads_shared):
@@ -97,13 +102,14 @@ def _schedule_mma(
     acc, scales = roles.mma, list[TensorView]()
     if tiles.groups is not None:
         k_tile = acc.take_group(k_tile, tiles.groups)
-    partial = acc.rfactor([k_in_tile]) if config.problem.mainloop.promotes else None
+    if config.problem.mainloop.promotes:
+        acc.rfactor([k_in_tile])
     _place(acc, roles, tiles, config)
     if tiles.sharing is not None:
         k_tile = acc.take_share(k_tile, tiles.sharing)
-    if partial is not None:
-        k_in_tile, scales = place_partial(partial, acc, k_tile, tiles, config)
-        acc = partial
+    if not isinstance(acc.definition, MmaOp):
+        acc, scales = place_partial(acc, k_tile, tiles, config)
+        k_in_tile = acc.reduction_axes[-1]
     k_unit, k = acc.split(k_in_tile, whole_or(k_in_tile, config.warp_tile[2]), name="k_unit")
     k_step, k = acc.split(k, config.problem.atom.k, name="k_step")
     rows, columns = tiles.rows, tiles.columns

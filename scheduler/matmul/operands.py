@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilefuse.fusion.dtypes import DataType
 from tilefuse.fusion.index import algebra
@@ -22,7 +23,9 @@ from tilefuse.fusion.ir.nodes import (
     SparseMma,
     Taps,
     Unfold,
+    Unstaged,
     atom_types,
+    function_of,
     mma_of,
 )
 from tilefuse.fusion.ir.tensor import TensorView
@@ -185,6 +188,27 @@ def group_of_scales(tv: TensorView) -> int | None:
         return None
     is_plain = len(rows) == 1 and all(isinstance(i, Var) for i in (*rows, column.a))
     return algebra.constant(column.b) if is_plain else None
+
+
+class ScaledGroups(NamedTuple):
+    values: TensorView
+    scales: TensorView
+    group: int
+
+
+def scaled_groups(operand: TensorView) -> ScaledGroups | None:
+    """The parts of a prologue whose last step multiplies 16-bit values by a scale for each group along K."""
+    if function_of(operand) == "mul" and all(x.dtype is operand.dtype for x in operand.operands):
+        for values, scales in (operand.operands, operand.operands[::-1]):
+            group = isinstance(scales.definition, Unstaged) and group_of_scales(scales)
+            if (
+                group
+                and function_of(values)
+                and values.extents == operand.extents
+                and values.dtype.bits == 16
+            ):
+                return ScaledGroups(values, scales, group)
+    return None
 
 
 def operand_layout(operand: TensorView, k_major: bool, mma: TensorView) -> OperandLayout:

@@ -32,6 +32,7 @@ class Operands:
     prologue: Side | None = None  # the side whose fragments are computed in registers
     prologue_ops: int = 0  # for each element of that side's tile
     prologue_scales: int = 0  # its inputs that hold a value for each group of terms
+    scaled_terms: int = 0  # if its last step is such a scale, the length of the whole runs that share it
 
     @property
     def bits(self) -> int:
@@ -112,10 +113,13 @@ class Problem:
         return self.gpu.features if self.atom.reads_shared or by_tma else Features()
 
     def skips_overhang(self, side: Side) -> bool:
-        """Whether TMA leaves out this side's rows past the edge. They only reach results that are dropped."""
+        """Whether TMA leaves out this side's rows past the edge. They only reach results that are dropped.
+
+        That lengthens the producer's loop, which beside a prologue's busy warps would set the pace.
+        """
         layouts = [load.layout for load in self.operands.loads if load.side == side]
         is_simple = all(each.by_tma and each.k_major and not each.is_unfolded for each in layouts)
-        return is_simple and not self.mainloop.is_grouped
+        return is_simple and not self.mainloop.is_grouped and self.operands.prologue is None
 
     @property
     def is_plain(self) -> bool:

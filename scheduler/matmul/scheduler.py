@@ -20,6 +20,7 @@ from tilefuse.scheduler.matmul.roles import Roles
 from tilefuse.scheduler.matmul.sum_of_parts import MOST_PARTS_FOR_A_THREAD, SumOfParts, schedule_sum
 from tilefuse.scheduler.matmul.tiling import tile_output
 from tilefuse.scheduler.passes.flatten_epilogue import flatten_epilogue
+from tilefuse.scheduler.passes.group_scales import scale_sums
 from tilefuse.scheduler.passes.parallel_split_k import split_k_in_parallel
 from tilefuse.scheduler.passes.partial_reductions import split_partial_reductions
 from tilefuse.scheduler.passes.pipeline import checked
@@ -73,6 +74,8 @@ class MatmulScheduler(Scheduler[Config]):
             reason = Rejection(Reason.ParallelSplitK, limit=choice.split_k)
             has_many = choice.atom.is_simt and choice.split_k > MOST_PARTS_FOR_A_THREAD
             second = SecondStage(rest if has_many else kernel, tuple(range(len(rest.outputs))), reason)
+        if choice.scales_sums:
+            first = checked("scale_sums", scale_sums(first))
         if choice.atom.is_simt:
             first = checked("separate_sums", separate_sums(first))
         return Stages(KernelPlan(first, schedule, choice, choice.params), second)

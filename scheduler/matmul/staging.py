@@ -37,7 +37,8 @@ def stage(tv: TensorView, acc: TensorView, load: Load, loops: Loops, tiles: Tile
     """Loads one K step's tile of a matrix to shared memory, as boxes as wide as the swizzle, side by side."""
     operand, side, width = load.layout, load.side, config.swizzle_bytes(load)
     tv.set_memory_type(MemoryType.Shared)
-    length, depth = sorted(tv.inline_at(acc, loops.k_tile), key=lambda axis: axis.is_reduction)
+    length, *depths = sorted(tv.inline_at(acc, loops.k_tile), key=lambda axis: axis.is_reduction)
+    depth = merge_all(tv, depths)
     halves = []
     if config.held_length(side) < config.cta_tile[side]:
         half, length = tv.split(length, config.pair, inner=False, name="half")
@@ -119,15 +120,22 @@ def compute_fragments(
         operand.parallelize({registers[-1]: P.Vectorize})  # they are rounded in pairs
     for tv in backward_slice([operand], lambda tv: not isinstance(tv.definition, Pointwise)):
         if isinstance(tv.definition, Unstaged):
-            (source,) = tv.operands
-            if config.has_producer and _is_one_copy(tv, config.cta_tile[2]):
-                shared.append(
-                    source := source.cache_after(Copy.Async, consumers=[tv], name=f"{source.name}_smem")
-                )
-                stage_scales(source, acc, loops.k_tile, in_runs=True)
-            cache = source.cache_after(consumers=[tv], name=f"{source.name.removesuffix('_smem')}_step")
+            cache, copies = cache_unstaged(tv, acc, loops.k_tile, config)
             cache.inline_at(operand, operand.loop[operand.depth - 1])
+            shared += copies
     return shared
+
+
+def cache_unstaged(
+    tv: TensorView, acc: TensorView, k_tile: IterDomain, config: Config
+) -> tuple[TensorView, list[TensorView]]:
+    """Returns a copy in registers, to be inlined, and the producer's copy before it if there is one."""
+    (source,), shared = tv.operands, []
+    name = source.name
+    if config.has_producer and _is_one_copy(tv, config.cta_tile[2]):
+        shared.append(source := source.cache_after(Copy.Async, consumers=[tv], name=f"{name}_smem"))
+        stage_scales(source, acc, k_tile, in_runs=True)
+    return source.cache_after(consumers=[tv], name=f"{name}_step"), shared
 
 
 def _is_one_copy(scales: TensorView, depth: int) -> bool:

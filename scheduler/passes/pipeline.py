@@ -60,8 +60,8 @@ PASSES: tuple[Pass, ...] = (
 )
 # The planner then runs `split_long_reductions` and `with_a_row_axis` while it searches. Extraction applies
 # `sink_into_prologue` to an operand, and the matmul scheduler `flatten_epilogue`, `split_partial_reductions`,
-# `split_k_in_parallel` and `separate_sums`. The chain scheduler runs `pad_columns` or `split_columns`,
-# `tabulate_masks` and `make_online`.
+# `split_k_in_parallel`, `scale_sums` and `separate_sums`. The chain scheduler runs `pad_columns` or
+# `split_columns`, `tabulate_masks` and `make_online`.
 
 MAX_DECISIONS = 64  # that one pass remembers the result of
 

@@ -6,7 +6,7 @@ from kernels import assert_close, assert_exact, integers, normal, wide
 from typed import TYPES, values
 
 import tilefuse
-from tilefuse import DataType, ops
+from tilefuse import DataType, MatmulParams, ops
 
 
 def by_groups(w, scale):
@@ -63,6 +63,53 @@ def test_weights_that_are_repacked_into_words(device, arch, floats, rows, k):
     program = tilefuse.jit(layer, device=device, arch=arch, fuse="always").compile(x, words, scale)
     assert len(program.kernels) == 1
     assert_close(program(x, words, scale), wide(x) @ rounded_weights(w, scale).T)
+
+
+def in_words(w, scale, zero):
+    return ops.unpack_words(w, scale.dtype).reshape(w.shape[0], -1, 128) * scale[:, :, None]
+
+
+def with_zero_points(w, scale, zero):
+    return scale[:, :, None] * (w.to(scale.dtype).reshape(w.shape[0], -1, 128) - zero[:, :, None])
+
+
+def tile(m, n, k, warp_k, **more):
+    return MatmulParams(cta_tile=(m, n, k), warp_tile=(m, 64, warp_k), **more)
+
+
+@pytest.mark.parametrize(
+    ("weights", "name", "floats", "rows", "k", "params"),
+    [
+        (in_words, "i4", "bf16", 1, 512, tile(8, 128, 256, 128)),
+        (in_words, "i4", "f16", 13, 640, tile(16, 128, 256, 128, split_k=2)),
+        (in_words, "i4", "bf16", 40, 1152, tile(32, 64, 256, 128, split_k_mode="stream")),
+        (with_zero_points, "u4", "f16", 5, 384, tile(16, 128, 128, 64, schedule="pipelined")),
+        (with_zero_points, "i8", "bf16", 16, 1024, tile(16, 64, 128, 128, split_k=2, split_k_mode="cluster")),
+    ],
+)
+def test_with_few_rows_a_group_s_sum_is_scaled_and_no_weight_is_rounded(
+    device, weights, name, floats, rows, k, params
+):
+    def layer(x, w, scale, zero):
+        return ops.matmul(x, weights(w, scale, zero).reshape(w.shape[0], -1).T, out_dtype=DataType.Float)
+
+    dtype = TYPES[floats].numpy
+    x, w, scale = integers((rows, k), dtype), values((136, k), name), normal((136, k // 128), dtype)
+    zero = integers(scale.shape, dtype, limit=3 * (weights is with_zero_points))
+    stored = tilefuse.jit(ops.pack_words, device=device)(w) if weights is in_words else w
+    jitted = tilefuse.jit(layer, device=device, arch="sm_90a", fuse="always", params=params)
+    exact = (wide(w) - np.repeat(wide(zero), 128, 1)) * np.repeat(wide(scale), 128, 1)
+    assert_close(jitted(x, stored, scale, zero), wide(x) @ exact.T)
+
+
+def test_a_cast_keeps_the_rounding_of_each_weight(device):
+    def layer(x, w, scale):
+        weights = ops.cast(w.to(x.dtype).reshape(w.shape[0], -1, 128) * scale[:, :, None], x.dtype)
+        return ops.matmul(x, weights.reshape(w.shape).T, out_dtype=DataType.Float)
+
+    x, w, scale = integers((16, 256)), values((128, 256), "i4"), normal((128, 2))
+    jitted = tilefuse.jit(layer, device=device, arch="sm_90a", fuse="always", params=tile(16, 128, 256, 128))
+    assert_close(jitted(x, w, scale), wide(x) @ rounded_weights(w, np.repeat(scale, 4, 1)).T)
 
 
 @pytest.mark.parametrize(

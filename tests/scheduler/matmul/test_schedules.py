@@ -124,7 +124,7 @@ def parameters(draw, arch):
         ("serial", 7),
         ("parallel", 3),
         ("stream", 1),
-        ("cluster" if arch == "sm_90a" and schedule != "pingpong" else "serial", 2),
+        ("cluster" if arch == "sm_90a" and schedule != "pingpong" and counts[2] == 1 else "serial", 2),
     )
     return MatmulParams(
         cta_tile=tuple(side * count for side, count in zip(warp, counts, strict=True)),
@@ -198,6 +198,7 @@ def test_a_plain_matmul_is_short_and_clean():
         ("sm_90a", tile(256, 256, schedule="pingpong"), r"registers a thread.*Use a smaller cta_tile"),
         ("sm_90a", tile(128, 128, warp_tile=(64, 48, 64)), r"does not divide"),
         ("sm_90a", tile(100, 100), r"multiple of 64"),
+        ("sm_90a", tile(64, 64, warp_tile=(64, 64, 32), split_k_mode="cluster"), "cannot follow slice-K"),
         ("sm_90a", tile(128, 128, 24), r"multiple of the instruction's 16"),
         ("sm_90a", tile(256, 192, 128, stages=4), r"KiB of shared memory"),
         ("sm_90a", MatmulParams(cluster=(4, 4)), r"16 blocks, and the limit is 8"),
