@@ -41,7 +41,7 @@ def place_partial(
     partial.inline_at(acc, innermost)
     rows, columns = tiles.rows.extent.lo, tiles.columns.extent.lo
     acc.distribute([tiles.rows, tiles.columns], fragment(rows, columns, warps=rows // WARP_ROWS))
-    scales, staged = () if term is partial else term.operands[1].operands, []
+    scales, staged = () if term is partial else term.operands[1].operands, list[TensorView]()
     if config.scales_sums:
         groups = find_view(scales[config.rows], Unstaged)
         assert groups is not None
