@@ -15,7 +15,7 @@ from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
 
 from tilefuse.backend import decompositions, interpolation, support, tf32
-from tilefuse.backend.cleanup import clean, keep_assertions
+from tilefuse.backend.cleanup import clean, drop_host_copies, keep_assertions
 from tilefuse.backend.cuda_graphs import Boxed, Recorder
 from tilefuse.backend.draws import gather_seeds
 from tilefuse.backend.flex import take_flex_attention
@@ -117,6 +117,7 @@ def _trace(
             gather_seeds(graph)
             for scores in find_scores(graph.graph, device_type):
                 mark_remade(scores, device_type)
+        drop_host_copies(graph, device_type)
         assign_early(graph, device_type)
         detach_sizes(graph, device_type)
         report, capture = GraphReport(kind), recorder.inspect(graph, kind) if recorder else None

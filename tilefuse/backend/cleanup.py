@@ -9,7 +9,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tilefuse.backend.editing import erase, insert
-from tilefuse.backend.values import is_reshape, is_row_major, is_same, shape_of, value_of
+from tilefuse.backend.values import (
+    is_host_scalar,
+    is_reshape,
+    is_row_major,
+    is_same,
+    shape_of,
+    tensors_of,
+    value_of,
+)
 
 aten = torch.ops.aten
 
@@ -50,6 +58,18 @@ def clean(module: GraphModule) -> None:
             module.graph.erase_node(node)
             if not inner.users:
                 module.graph.erase_node(inner)
+
+
+def drop_host_copies(module: GraphModule, device_type: str) -> None:
+    """`x[:, 0] = 1` is traced with a copy of a constant on the CPU, which a kernel takes as a number."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        if is_host_scalar(node, device_type) and all(map(_is_on_a_card, node.users)):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+
+
+def _is_on_a_card(node: Node) -> bool:
+    return any(tensor.device.type != "cpu" for tensor in tensors_of(node)) and node.op != "output"
 
 
 def _cast_between_reshapes(node: Node) -> Node | None:

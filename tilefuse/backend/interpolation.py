@@ -67,16 +67,17 @@ def _interpolate(
     lengths = (*input.shape, *traced.shape)
     if 0 in map(hint, lengths):
         return traced
+    order = suggest_memory_format(input)  # eager mode's. On a card, tracing has another for few channels
     if mode.startswith("nearest") and (factors := _whole_factors(input, traced, scale_factor)):
         pairs = list(zip(input.shape, factors, strict=True))
         copies = input.view([n for length, _ in pairs for n in (length, 1)])
         copies = copies.expand([n for pair in pairs for n in pair])
         repeated = copies.reshape([length * factor for length, factor in pairs])
-        # The order is eager mode's. On a card, tracing has another for fewer than four channels.
-        return repeated.to(traced.dtype, memory_format=suggest_memory_format(input), copy=True)
+        return repeated.to(traced.dtype, memory_format=order, copy=True)
     if all(isinstance(length, int) for length in lengths):
         with no_python_dispatcher():
-            return functional.interpolate(*arguments)
+            whole = functional.interpolate(*arguments)
+        return whole.contiguous(memory_format=order)
     is_deterministic = input.is_cuda and torch.are_deterministic_algorithms_enabled()
     if mode == "area" or (is_deterministic and mode in ("bilinear", "trilinear") and not antialias):
         return traced  # eager mode runs the same parts

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilefuse
 from tilefuse import InputError
-from tilefuse.backend import partition, support, values
+from tilefuse.backend import cleanup, partition, support, values
 from tilefuse.scheduler.planner import Planner
 
 F, close = torch.nn.functional, torch.testing.assert_close
@@ -135,6 +135,18 @@ def test_a_cpu_tensor_without_axes_joins_those_of_a_card(monkeypatch):
         inputs = torch.arange(3), torch.tensor(scale, dtype=torch.float64)
         close(fast(*inputs), torch.mul(*inputs), rtol=1e-15, atol=0)
     assert "in1[" not in report.graphs[0].programs[0].kernels[0].cuda_code
+
+
+def test_a_number_that_is_assigned_leaves_no_work_on_the_cpu():
+    def function(x):
+        return torch.ops.aten.fill.Tensor(x, torch.tensor(7.0))
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        module = make_fx(function)(torch.empty(3, device="cuda"))
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    assert [support.obstacle(node, "cuda") for node in calls] == ["a tensor is on the device cpu", None]
+    cleanup.drop_host_copies(module, "cuda")
+    assert [support.obstacle(node, "cuda") for node in module.graph.nodes if node in calls] == [None]
 
 
 @pytest.mark.parametrize("is_training", [False, True])
