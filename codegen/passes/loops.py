@@ -269,6 +269,7 @@ def _folds_a_tile(tv: TensorView) -> bool:
 
 
 def _folds_a_ragged_vector(tv: TensorView, axis: IterDomain) -> bool:
+    """Whether the loop adds up one vector of an aligned row. Only those at the row's ends need predicates."""
     is_vector = axis is tv.loop[-1] and axis in tv.reducing and tv.parallel_type(axis) is Loop.Unroll
     return is_vector and any(isinstance(step, Align) for step in tv.transforms)
 

@@ -299,7 +299,7 @@ def walk_back(transforms: list[Transform] | tuple[Transform, ...], at: Position)
     """Add to `at` every axis that the known ones were derived from."""
     for step in reversed(transforms):
         needed = step.outputs + (step.sharing.outputs if isinstance(step, TakeShare) else ())
-        needed += (step.rows,) if isinstance(step, Align) else ()
+        needed += needs(step)[len(step.inputs) :]
         if all(axis in at for axis in needed) and not all(axis in at for axis in step.inputs):
             for axis, value in zip(step.inputs, step.backward(at), strict=True):
                 at.setdefault(axis, value)

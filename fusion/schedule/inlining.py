@@ -61,6 +61,7 @@ def position(tv: TensorView, at: Position) -> Position:
             at.setdefault(axis, ZERO)
         walk_back(tv.transforms, walk_back(tv.window.history, at))  # a share depends on the consumer's axes
         at.update(zip(tv.axes, tv.window.element(at), strict=True))
+        walk_back(tv.transforms, at)  # an aligned axis depends on its row
     return at
 
 

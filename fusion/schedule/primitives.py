@@ -13,7 +13,7 @@ from tilefuse.fusion.errors import ScheduleError
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Index
 from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
-from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Pointwise, rebuild
+from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Pointwise, is_collective, rebuild
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
 from tilefuse.fusion.schedule.domain import Alias, Align, IterDomain, Merge, Split, Transform, Zigzag, needs
@@ -149,6 +149,11 @@ class Primitives:
             raise ScheduleError(
                 f"Cannot {verb} {list(step.inputs)}: only one is a reduction axis. Keep them apart."
             )
+        if isinstance(step, Align) and (isinstance(self._tv.definition, MmaOp) or is_collective(self._tv)):
+            raise ScheduleError(
+                f"Cannot align {self._tv.name}: products, scans and sorts start at a row's first element. "
+                "Use split alone."
+            )
         self.own_loops = [axis for axis in self.own_loops if axis not in step.inputs]
         self.own_loops[first:first] = step.outputs
         self.parallel = {axis: kind for axis, kind in self.parallel.items() if axis not in step.inputs}
@@ -209,12 +214,12 @@ class Primitives:
 
         Dense rows of any length can then move in aligned vectors, with ragged ones at both ends.
         """
-        if self._find(rows, "align", moving=False) >= self._find(axis, "align") or not is_count(width):
-            raise ScheduleError(
-                f"Cannot align {axis} in each of {rows}: it takes an outer loop and a width of 1 or more."
-            )
-        if rows in self.reducing or isinstance(self._tv.definition, MmaOp):
-            raise ScheduleError(f"Cannot align {self._tv.name}: it takes no product and no reduced rows.")
+        self._find(axis, "align")
+        outer = [loop for loop in self.loop[: self.loop.index(axis)] if loop not in self.reducing]
+        if rows not in outer:
+            raise ScheduleError(f"Cannot align {axis} in each of {rows!r}. Pass one of the loops {outer}.")
+        if not is_count(width):
+            raise ScheduleError(f"Cannot align {axis} to {width!r}: the width must be an integer, 1 or more.")
         aligned = IterDomain(axis.extent + width - 1, axis.name, is_reduction=axis in self.reducing)
         self._apply(Align(axis, aligned, rows, width), "align")
         return aligned

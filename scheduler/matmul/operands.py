@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilefuse.fusion.dtypes import DataType
+from tilefuse.fusion.dtypes import DataType, Kind
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ONE, ZERO, FloorDiv, Var
 from tilefuse.fusion.ir.builder import replaced
@@ -181,13 +181,21 @@ def _scale_rows(operand: TensorView) -> int:
     return SCALE_BLOCK if all(algebra.substitute(i, starts) == i for i in index) else 1
 
 
+def _group_along_k(tv: TensorView) -> int | None:
+    """The terms that share an element, if a prologue's input depends on K through `k // group` alone."""
+    k = tv.axes[-1].var
+    match [i for i in resolve(tv).index if k in i.vars]:
+        case [FloorDiv(a, group)] if a == k:
+            return algebra.constant(group)
+    return None
+
+
 def group_of_scales(tv: TensorView) -> int | None:
-    """The terms that share an element, if a prologue's input is [row, k // group] with dense rows."""
+    """The same, if the input is [row, k // group] with dense rows."""
     (source,), (*rows, column) = tv.operands, resolve(tv).index or (ZERO,)
-    if source.memory is None or not isinstance(column, FloorDiv) or source.memory.strides[-1] != 1:
-        return None
-    is_plain = len(rows) == 1 and all(isinstance(i, Var) for i in (*rows, column.a))
-    return algebra.constant(column.b) if is_plain else None
+    is_dense = source.memory is not None and isinstance(column, FloorDiv) and source.memory.strides[-1] == 1
+    is_by_row = len(rows) == 1 and rows[0] in [axis.var for axis in tv.axes[-3:-1]]
+    return _group_along_k(tv) if is_dense and is_by_row else None
 
 
 class ScaledGroups(NamedTuple):
@@ -196,17 +204,19 @@ class ScaledGroups(NamedTuple):
     group: int
 
 
+def _is_quantized(tv: TensorView) -> bool:
+    """Whether it is integers that are cast to 16 bits, less any zero point. More work could overflow."""
+    terms = tv.operands if function_of(tv) in ("add", "sub") else (tv,)
+    casts = (x for x in terms if function_of(x) == "cast" and x.dtype.bits == 16 and x.extents == tv.extents)
+    return any(x.operands[0].dtype.kind is Kind.Integer for x in casts)
+
+
 def scaled_groups(operand: TensorView) -> ScaledGroups | None:
-    """The parts of a prologue whose last step multiplies 16-bit values by a scale for each group along K."""
+    """The parts of a prologue whose last step multiplies quantized values by a scale for each group."""
     if function_of(operand) == "mul" and all(x.dtype is operand.dtype for x in operand.operands):
         for values, scales in (operand.operands, operand.operands[::-1]):
-            group = isinstance(scales.definition, Unstaged) and group_of_scales(scales)
-            if (
-                group
-                and function_of(values)
-                and values.extents == operand.extents
-                and values.dtype.bits == 16
-            ):
+            group = isinstance(scales.definition, Unstaged) and _group_along_k(scales)
+            if group and _is_quantized(values) and values.extents == operand.extents:
                 return ScaledGroups(values, scales, group)
     return None
 

@@ -102,6 +102,35 @@ def test_with_few_rows_a_group_s_sum_is_scaled_and_no_weight_is_rounded(
     assert_close(jitted(x, stored, scale, zero), wide(x) @ exact.T)
 
 
+def test_work_before_the_scale_is_not_narrowed(device):
+    def layer(x, w, scale):
+        weights = (w.to(x.dtype) * 20000).reshape(w.shape[0], -1, 128) * scale[:, :, None]
+        return ops.matmul(x, weights.reshape(w.shape).T, out_dtype=DataType.Float)
+
+    inputs = integers((8, 256), np.float16), values((128, 256), "i4"), np.full((128, 2), 2**-12, np.float16)
+    program = tilefuse.jit(layer, device=device, arch="sm_90a", fuse="always").compile(*inputs)
+    assert_close(program(*inputs), program.reference(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "spread"),
+    [
+        ((2, 4), lambda s: s[:, None, :, None]),
+        ((2, 2), lambda s: s[:, :, None].expand(2, 2, 128).reshape(2, 256, 1, 1)),
+        ((4, 256), lambda s: s.T[None, :, :, None]),
+    ],
+    ids=["batch_and_group", "batch_and_rows", "groups_first"],
+)
+def test_scales_in_any_layout(device, shape, spread):
+    def layer(x, w, scale):
+        weights = w.to(x.dtype).reshape(2, 256, -1, 128) * spread(scale)
+        return ops.matmul(x, weights.flatten(2).transpose(1, 2), out_dtype=DataType.Float)
+
+    inputs = integers((2, 8, 512)), values((2, 256, 512), "i4"), integers(shape)
+    program = tilefuse.jit(layer, device=device, arch="sm_90a", fuse="always").compile(*inputs)
+    assert_exact(program(*inputs), program.reference(*inputs))
+
+
 def test_a_cast_keeps_the_rounding_of_each_weight(device):
     def layer(x, w, scale):
         weights = ops.cast(w.to(x.dtype).reshape(w.shape[0], -1, 128) * scale[:, :, None], x.dtype)
