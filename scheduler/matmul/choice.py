@@ -127,6 +127,8 @@ def _scored(chooser: _Chooser, sizes: Mapping[Var, int], params: MatmulParams) -
     may_tailor = params == MatmulParams() and can_tailor(model.problem)
     # A kernel that is cut to a number of rows serves that number's whole class, unless it is a constant.
     alike = _class_of(extents) if may_tailor and chooser.has_variable_rows else [extents]
+    if not model.problem.operands.layouts[0].k_major:  # a weight's gradient, whose rows are a round number
+        alike = alike[-1:]
     fits_rows = not chooser.has_variable_rows or extents.m <= ROW_CLASSES[-1]
     more = model.finely_split(alike[-1]) if params.split_k is None and params.split_k_mode is None else []
     more += tailored(model.problem, alike[-1], fills=fits_rows) if may_tailor else []

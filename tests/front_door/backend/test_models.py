@@ -61,7 +61,9 @@ def test_outputs_and_gradients(name, device):
     dtype = torch.float32 if name == "resnet" else torch.bfloat16
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         report = check(model.train(), inputs, device, dtype)
-    assert [graph.kind for graph in report.graphs] == ["forward", "backward"]
+    kinds = [graph.kind for graph in report.graphs]
+    # In some versions of `transformers`, Whisper branches on a random number, which breaks its graph.
+    assert kinds == ["forward", "backward"] or (name == "whisper" and "backward" in kinds)
     assert all(graph.programs for graph in report.graphs)
 
 
