@@ -1,4 +1,4 @@
-"""Accumulator promotion, for sums of 8-bit floats, which tensor cores keep to 13 bits, and for block scales.
+"""Accumulator promotion, for sums of 8-bit floats, which tensor cores keep to 13 bits, and for scaled sums.
 
 Each step along K starts from zero. Ordinary instructions scale its sum and add it to the float32 accumulator,
 while another warpgroup has the tensor cores.
