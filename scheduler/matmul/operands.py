@@ -27,6 +27,7 @@ from tilefuse.fusion.ir.nodes import (
     atom_types,
     function_of,
     mma_of,
+    number_of,
 )
 from tilefuse.fusion.ir.tensor import TensorView
 from tilefuse.fusion.ir.traverse import own_element, resolve
@@ -37,6 +38,7 @@ from tilefuse.scheduler.analysis.contraction import find_view, unfolded
 from tilefuse.scheduler.rejections import Reason, Rejection
 
 SLOW_FUNCTION_OPS = 8  # such as exp, against one for an addition
+LARGEST_ZERO_POINT = 256  # of 8-bit weights
 UNCACHED_LOAD_OPS = 5  # of an element that its reader loads and widens alone
 
 
@@ -208,7 +210,15 @@ def _is_quantized(tv: TensorView) -> bool:
     """Whether it is integers that are cast to 16 bits, less any zero point. More work could overflow."""
     terms = tv.operands if function_of(tv) in ("add", "sub") else (tv,)
     casts = (x for x in terms if function_of(x) == "cast" and x.dtype.bits == 16 and x.extents == tv.extents)
-    return any(x.operands[0].dtype.kind is Kind.Integer for x in casts)
+    is_bounded = all(_is_in_range(x, tv.dtype) for x in terms)
+    return is_bounded and any(x.operands[0].dtype.kind is Kind.Integer for x in casts)
+
+
+def _is_in_range(tv: TensorView, dtype: DataType) -> bool:
+    """Whether it is a small number, or has been rounded to this type already."""
+    if (number := number_of(tv)) is not None:
+        return abs(number) <= LARGEST_ZERO_POINT
+    return tv.dtype is dtype and (function_of(tv) == "cast" or not isinstance(tv.definition, Pointwise))
 
 
 def scaled_groups(operand: TensorView) -> ScaledGroups | None:

@@ -102,9 +102,14 @@ def test_with_few_rows_a_group_s_sum_is_scaled_and_no_weight_is_rounded(
     assert_close(jitted(x, stored, scale, zero), wide(x) @ exact.T)
 
 
-def test_work_before_the_scale_is_not_narrowed(device):
+@pytest.mark.parametrize(
+    "work",
+    [lambda w, s: w * 20000, lambda w, s: w - s * 2**14 * 2**15, lambda w, s: w - 2**17],
+    ids=["weights", "zero_points", "number"],
+)
+def test_work_before_the_scale_is_not_narrowed(device, work):
     def layer(x, w, scale):
-        weights = (w.to(x.dtype) * 20000).reshape(w.shape[0], -1, 128) * scale[:, :, None]
+        weights = work(w.to(x.dtype).reshape(w.shape[0], -1, 128), scale[:, :, None]) * scale[:, :, None]
         return ops.matmul(x, weights.reshape(w.shape).T, out_dtype=DataType.Float)
 
     inputs = integers((8, 256), np.float16), values((128, 256), "i4"), np.full((128, 2), 2**-12, np.float16)
