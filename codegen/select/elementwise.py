@@ -100,10 +100,10 @@ def _element(tv: TensorView, at: Position, context: Context, known: Expr = TRUE)
         value = Apply("add", (old, converted(value, old.dtype)), old.dtype)
     is_copy = copy_kind(tv) is not None and source(tv.operands[0], [at[axis] for axis in tv.axes]) is not None
     if not is_copy and _feeds_tensor_cores(tv, context):
-        if isinstance(value, Apply) and value.function == "cast" and value.args[0].dtype is DataType.Float:
-            value = value.args[0] if value.dtype is context.on_chip[tv].buffer.dtype else value
-        is_summed = _is_summed(tv, at, valid)
         dtype = context.on_chip[tv].buffer.dtype
+        if isinstance(value, Apply) and value.function == "cast" and value.args[0].dtype is DataType.Float:
+            value = value.args[0] if value.dtype is dtype else value
+        is_summed = _is_summed(tv, at, valid)
         in_pairs = writer.scaled_nibble(value, dtype, is_summed)
         if context.placement.is_prologue(tv):  # past K, it meets the zeros of an operand in shared memory
             in_pairs = in_pairs or writer.plain_nibble(value, dtype)

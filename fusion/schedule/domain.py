@@ -290,16 +290,16 @@ Transform: TypeAlias = (
 )
 
 
-def needs(step: Transform) -> tuple[IterDomain, ...]:
-    """The axes whose positions decide those of the step's outputs."""
-    return (*step.inputs, step.rows) if isinstance(step, Align) else step.inputs
+def parameters(step: Transform) -> tuple[IterDomain, ...]:
+    """The loops whose positions the step depends on, but which it leaves as they are."""
+    return (step.rows,) if isinstance(step, Align) else ()
 
 
 def walk_back(transforms: list[Transform] | tuple[Transform, ...], at: Position) -> Position:
     """Add to `at` every axis that the known ones were derived from."""
     for step in reversed(transforms):
         needed = step.outputs + (step.sharing.outputs if isinstance(step, TakeShare) else ())
-        needed += needs(step)[len(step.inputs) :]
+        needed += parameters(step)
         if all(axis in at for axis in needed) and not all(axis in at for axis in step.inputs):
             for axis, value in zip(step.inputs, step.backward(at), strict=True):
                 at.setdefault(axis, value)
@@ -311,7 +311,8 @@ def walk_forward(transforms: list[Transform] | tuple[Transform, ...], at: Positi
     for step in transforms:
         if not isinstance(step, Split | Merge | Alias | Align):
             continue  # a shared tile has no one visit
-        if all(axis in at for axis in needs(step)) and not all(axis in at for axis in step.outputs):
+        needed = step.inputs + parameters(step)
+        if all(axis in at for axis in needed) and not all(axis in at for axis in step.outputs):
             for axis, value in zip(step.outputs, step.forward(at), strict=True):
                 at.setdefault(axis, value)
     return at

@@ -16,7 +16,16 @@ from tilefuse.fusion.ir.builder import Builder, logical_shape, reduced_places
 from tilefuse.fusion.ir.nodes import Copy, CopyOp, MmaOp, Pointwise, is_collective, rebuild
 from tilefuse.fusion.ir.traverse import backward_slice
 from tilefuse.fusion.schedule import inlining
-from tilefuse.fusion.schedule.domain import Alias, Align, IterDomain, Merge, Split, Transform, Zigzag, needs
+from tilefuse.fusion.schedule.domain import (
+    Alias,
+    Align,
+    IterDomain,
+    Merge,
+    Split,
+    Transform,
+    Zigzag,
+    parameters,
+)
 from tilefuse.fusion.schedule.parallel import (
     Loop,
     MemoryType,
@@ -362,7 +371,7 @@ class Primitives:
                     self._apply(Alias(own, shared))
                     break
         for step in reference.transforms:
-            if all(axis in self.own_loops for axis in needs(step)):
+            if all(axis in self.own_loops for axis in step.inputs + parameters(step)):
                 self._apply(step)
         common = [axis for axis in reference.own_loops if axis in self.own_loops]
         self.reorder([*common, *(axis for axis in self.own_loops if axis not in common)])

@@ -183,6 +183,11 @@ class Config:
         fastest = self.columns if self.atom.is_simt else self.rows * self.atom.in_tensor_memory
         return Threads(self.warp_tile_threads * (1 if side == fastest else self.warp_grid[fastest]))
 
+    @property
+    def k_slices(self) -> Threads:
+        """The same along K."""
+        return Threads(self.consumer_threads // self.warp_grid[2])
+
     def ranks(self, side: Side) -> Ranks:
         return Ranks(self.cluster[0] if side else 1)
 

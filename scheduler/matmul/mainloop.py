@@ -31,7 +31,7 @@ def split_depth(roles: Roles, config: Config) -> tuple[IterDomain, IterDomain]:
     acc.name = "acc"
     if config.problem.mainloop.is_ranged:
         k_tile, k = acc.split_range(depth)
-    elif config.scales_sums:  # the product sums a group, and what is within a step is then whole groups
+    elif config.scales_sums:  # each warp tile sums terms that share a scale, and `acc` adds up those sums
         group, k = acc.split(roles.k.named("k"), config.warp_tile[2], name="group")
         acc.rfactor([k])
         k_tile, k = acc.split(group, config.warp_grid[2], name="k_tile")
@@ -123,7 +123,7 @@ def _schedule_mma(
         axis for axis in (*tiles.mma_warps, k_unit, k_step, tiles.blocks_of_rows) if axis in acc.own_loops
     ]
     acc.reorder([k_tile, *spread, blocks_of_columns, rows, columns, k])
-    acc.parallelize({k_unit: P.Threads(config.consumer_threads // config.warp_grid[2])})
+    acc.parallelize({k_unit: config.k_slices})
     acc.parallelize({k_step: P.Unroll, blocks_of_columns: P.Unroll})
     if config.atom.is_simt:
         rows, columns = _spread_over_lanes(acc, tiles, blocks_of_columns, columns, config)

@@ -33,7 +33,7 @@ def place_partial(
     (term,) = acc.operands  # the partial sum, or its product with both scales
     partial = term if term.reduction_axes else term.operands[0]
     slices = [axis for axis in acc.reduced_loops if axis is not k_tile]
-    acc.parallelize(dict.fromkeys(slices, P.Threads(config.consumer_threads // config.warp_grid[2])))
+    acc.parallelize(dict.fromkeys(slices, config.k_slices))
     units += slices
     acc.reorder([k_tile, *units, *blocks, tiles.rows, tiles.columns])  # [k_tile, units, i, rows, columns]
     acc.parallelize(dict.fromkeys(blocks, P.Unroll))

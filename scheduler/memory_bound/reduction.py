@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilefuse.fusion.index import algebra
 from tilefuse.fusion.index.expr import ZERO, Expr, Var
@@ -16,7 +17,7 @@ from tilefuse.fusion.ir.graph import Fusion
 from tilefuse.fusion.ir.nodes import Element, Gather, Sort, broadcast_index, is_collective, scatter_of
 from tilefuse.fusion.ir.rewrite import copy_fusion
 from tilefuse.fusion.ir.tensor import TensorView
-from tilefuse.fusion.ir.traverse import backward_slice, is_load, own_element
+from tilefuse.fusion.ir.traverse import backward_slice, is_load
 from tilefuse.fusion.schedule.domain import IterDomain
 from tilefuse.fusion.schedule.parallel import Parallel, ParallelType
 from tilefuse.fusion.schedule.primitives import recompute
@@ -101,7 +102,8 @@ class ReductionAnalysis:
         widest = min((access.full_width for access in streamed), default=1)
         is_plain = bool(self.rows) and not (gathered or self.has_collective or self.vectors_cross_rows)
         is_narrow = is_plain and self.run == len(self.columns) and self.width < widest
-        self.can_align = is_narrow and all(_is_dense(each, order, widest) for each in streamed)
+        is_dense = is_narrow and steps.contiguous_run(order, streamed) == len(order)
+        self.can_align = is_dense and all(steps.run_width(each, order, order) >= widest for each in streamed)
         self.width = widest if aligns_rows else self.width
         self.run_vectors = algebra.ceildiv(
             volume(inner[-self.run :]) + aligns_rows * (widest - 1), self.width
@@ -182,8 +184,12 @@ class ReductionScheduler(Scheduler[ReductionTiling]):
         if len(work.passes) > 1 and (held := self._held(sizes)):
             return held
         if work.can_align and evaluate(volume(work.columns), sizes) >= ALIGNED_ROW:
-            return replace(self._streamed(ReductionAnalysis(self.segment, True), sizes), aligns_rows=True)
+            return replace(self._streamed(self._aligned_work, sizes), aligns_rows=True)
         return self._streamed(work, sizes)
+
+    @cached_property
+    def _aligned_work(self) -> ReductionAnalysis:
+        return ReductionAnalysis(self.segment, aligns_rows=True)
 
     def _streamed(self, work: ReductionAnalysis, sizes: SizeClass) -> ReductionTiling:
         """A tiling in which each pass loads its row anew."""
@@ -310,13 +316,6 @@ def _gathered_run(
                 if axis is not None and not any(other.moves_with([axis]) for other in accesses):
                     return axis, access.full_width
     return None
-
-
-def _is_dense(access: Access, axes: Sequence[IterDomain], width: int) -> bool:
-    """Whether it walks memory without gaps along these axes, from a start that is aligned to the width."""
-    walk = algebra.dot(own_element(axes), algebra.row_major_strides(axis.extent for axis in axes))
-    start = access.origin(axes)
-    return access.address - start == walk and access.aligned_width([start]) >= width
 
 
 def _rows_of_a_block(threads: int) -> int:
